@@ -1,0 +1,67 @@
+"""The calls that users make."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NoReturn, TypeVar, overload
+
+from attnhub.dispatch.backend import Gradients
+from attnhub.dispatch.naming import named
+from attnhub.dispatch.report import Report, report
+from attnhub.errors import SpecError
+from attnhub.frameworks import framework_of
+from attnhub.spec.record import brief
+from attnhub.spec.spec import Spec
+
+A = TypeVar("A")
+
+
+@overload
+def attention(spec: Spec, q: A, k: A, v: A, *, return_lse: Literal[False] = ..., backend: str | None = ...) -> A: ...
+@overload
+def attention(spec: Spec, q: A, k: A, v: A, *, return_lse: Literal[True], backend: str | None = ...) -> tuple[A, A]: ...
+@overload
+def attention(spec: Spec, q: A, k: A, v: A, *, return_lse: bool, backend: str | None = ...) -> A | tuple[A, A]: ...
+def attention(spec: Spec, q: Any, k: Any, v: Any, *, return_lse: bool = False, backend: str | None = None) -> Any:
+    """Attention over torch tensors or JAX arrays, differentiable in q, k, v and the spec's sinks.
+
+    Args:
+        spec: the layout, mask and the rest.
+        q: `[b, sq, hq, d]` under the default layout.
+        k: `[b, sk, hk, d]`, where hk divides hq.
+        v: `[b, sk, hk, d_v]`.
+        return_lse: also return each row's natural log-sum-exp, `[b, hq, sq]` (`[hq, total]` under Packed).
+        backend: runs both passes, or raises. By default the fastest is chosen for each.
+
+    Returns:
+        out in q's layout, or (out, lse).
+
+    Raises:
+        SpecError: the call is wrong.
+        UnsupportedError: the named backend cannot run it.
+    """
+    if type(spec) is not Spec:
+        _not_a_spec(spec)
+    results = framework_of(q).attention(spec, q, k, v, bool(return_lse), named(backend))
+    return results if return_lse else results[0]
+
+
+def attention_backward(
+    spec: Spec, q: A, k: A, v: A, out: A, lse: A, dout: A, dlse: A | None = None, *, backend: str | None = None
+) -> Gradients:
+    """The gradients `(dq, dk, dv, dsinks)`, given an out and lse that may cover more keys than k holds."""
+    if type(spec) is not Spec:
+        _not_a_spec(spec)
+    residuals = {"out": out, "lse": lse, "dout": dout} | ({} if dlse is None else {"dlse": dlse})
+    return framework_of(q).backward(spec, q, k, v, residuals, named(backend))
+
+
+def explain(spec: Spec, q: A, k: A, v: A, *, return_lse: bool = False, backend: str | None = None) -> Report:
+    """Reports who would run this call, who cannot, and why. Runs nothing."""
+    if type(spec) is not Spec:
+        _not_a_spec(spec)
+    problem, copied = framework_of(q).describe(spec, q, k, v, bool(return_lse))
+    return report(problem, named(backend), copied)
+
+
+def _not_a_spec(spec: object) -> NoReturn:
+    raise SpecError(f"The first argument must be an attnhub.Spec, such as Spec(), got {brief(spec)}.")

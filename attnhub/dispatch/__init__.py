@@ -1,0 +1,1 @@
+"""Which backend runs a Problem: the registry, capabilities and the choice."""

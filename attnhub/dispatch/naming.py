@@ -1,0 +1,39 @@
+"""The ways to name a backend other than by argument."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterator
+
+from attnhub.dispatch.backend import Backend
+from attnhub.dispatch.registry import registry
+from attnhub.errors import SpecError, UnsupportedError
+
+_in_use: contextvars.ContextVar[str | None] = contextvars.ContextVar("attnhub_backend", default=None)
+
+
+@contextlib.contextmanager
+def use(name: str) -> Iterator[None]:
+    """Names the backend for the calls made inside, and for their backward passes. In JAX it acts while tracing."""
+    find(name)
+    token = _in_use.set(name)
+    try:
+        yield
+    finally:
+        _in_use.reset(token)
+
+
+def named(argument: str | None) -> str | None:
+    """The argument, else the innermost `use`, else ATTNHUB_BACKEND."""
+    return argument if argument is not None else _in_use.get() or os.environ.get("ATTNHUB_BACKEND") or None
+
+
+def find(name: str) -> Backend:
+    backends, failures = registry()
+    if isinstance(name, str) and name in failures:
+        raise UnsupportedError(f"Backend {name!r} {failures[name]}")
+    if not isinstance(name, str) or name not in backends:
+        raise SpecError(f"There is no backend {name!r}. The backends are {', '.join(backends)}.")
+    return backends[name]

@@ -1,0 +1,28 @@
+"""Every use of torch's private API."""
+
+from __future__ import annotations
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._pytree import register_pytree_node
+
+__all__ = ["any_autocast", "current_stream", "forward_mode", "is_plain", "register_pytree_node"]
+
+any_autocast = torch._C._is_any_autocast_enabled
+
+
+def current_stream(device_index: int) -> int:
+    """The raw handle, without the microseconds that building a `torch.cuda.Stream` takes."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def forward_mode() -> bool:
+    """Whether tensors may carry forward-mode tangents."""
+    return forward_ad._current_level >= 0
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is its own strided storage, and not a wrapper such as DTensor or those of torch.func."""
+    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    strided = tensor.layout == torch.strided and not tensor.is_nested
+    return strided and not wraps and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)

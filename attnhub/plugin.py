@@ -1,0 +1,39 @@
+"""All that a backend needs from attnhub. The built-in backends use nothing that is not here."""
+
+from attnhub.dispatch.backend import API_VERSION, Backend, Backward, Candidate, Forward, Gradients, estimate
+from attnhub.dispatch.capabilities import Capabilities, reasons_against
+from attnhub.dispatch.registry import hookimpl
+from attnhub.spec import expr
+from attnhub.spec.expr import Expr
+from attnhub.spec.intervals import Intervals, tile_intervals
+from attnhub.spec.problem import FEATURES, ITEM_SIZES, ArrayInfo, Device, Feature, Pass, Problem
+from attnhub.spec.ranges import Ranges, key_ranges, query_ranges
+from attnhub.spec.record import Array
+
+__all__ = [
+    "API_VERSION",
+    "FEATURES",
+    "ITEM_SIZES",
+    "Array",
+    "ArrayInfo",
+    "Backend",
+    "Backward",
+    "Candidate",
+    "Capabilities",
+    "Device",
+    "Expr",
+    "Feature",
+    "Forward",
+    "Gradients",
+    "Intervals",
+    "Pass",
+    "Problem",
+    "Ranges",
+    "estimate",
+    "expr",
+    "hookimpl",
+    "key_ranges",
+    "query_ranges",
+    "reasons_against",
+    "tile_intervals",
+]

@@ -1,0 +1,66 @@
+"""Checks of single arguments, made when a Spec, layout or mask is built. Shapes are checked against a call later."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+from attnhub.errors import SpecError
+from attnhub.spec.record import Array, brief
+
+MAX_POSITION = 2**30
+FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, numbers.Number | type)
+
+
+def array(name: str, value: Array) -> Array:
+    if not is_array(value):
+        raise SpecError(f"{name} must be a torch tensor or a JAX array, got {brief(value)}.")
+    return value
+
+
+def optional_array(name: str, value: Array | None) -> Array | None:
+    return None if value is None else array(name, value)
+
+
+def integer(name: str, value: int | Array, least: int) -> int | Array:
+    """A Python integer of at least `least`, or an array, whose contents are not read."""
+    if type(value) is not int:
+        if is_array(value):
+            return value
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise SpecError(f"{name} must be an integer or an integer array, got {brief(value)}.")
+        value = int(value)
+    if value < least:
+        raise SpecError(f"{name} must be at least {least}, got {value}.")
+    return value
+
+
+def offset(name: str, value: int | Array) -> int | Array:
+    value = integer(name, value, -MAX_POSITION)
+    if type(value) is int and value > MAX_POSITION:
+        raise SpecError(f"{name} must be at most 2^30, got {value}.")
+    return value
+
+
+def finite(name: str, value: float) -> float:
+    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+        raise SpecError(f"{name} must be a Python number, got {brief(value)}.")
+    if not math.isfinite(value):
+        raise SpecError(f"{name} must be finite, got {value}.")
+    return float(value)
+
+
+def choice(name: str, value: Any, options: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise SpecError(f"{name} must be {' or '.join(map(repr, options))}, got {brief(value)}.")
+    return options[options.index(value)]
+
+
+def dtype_name(dtype: Any) -> str:
+    """ "bfloat16" for torch.bfloat16, jnp.bfloat16, a numpy dtype or that name."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")

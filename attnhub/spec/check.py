@@ -1,0 +1,156 @@
+"""The one place that checks a call and turns it into a Problem."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from attnhub.errors import SpecError
+from attnhub.spec import expr, sequences
+from attnhub.spec.arguments import FLOAT_DTYPES
+from attnhub.spec.data import Data, Sizes, Slot
+from attnhub.spec.layouts import Packed
+from attnhub.spec.lowering import MaskLowering, as_window
+from attnhub.spec.problem import ArrayInfo, Device, Feature, Problem, Slots
+from attnhub.spec.spec import Spec
+
+MAX_HEAD_SIZE = 1024
+MAX_TOKENS = 2**30
+MAX_SEQUENCES = 2**24
+
+
+class Context(NamedTuple):
+    """What the framework and the caller add to a Spec."""
+
+    framework: str
+    device: Device
+    lse: bool = True
+    deterministic: bool = False
+    tf32: bool = False
+
+
+def check(
+    spec: Spec, q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, arrays: Sequence[ArrayInfo], context: Context
+) -> Problem:
+    """`arrays` describes `spec.arrays`."""
+    given = spec.with_arrays(map(Slot, range(len(arrays)))).fields()
+    layout = {"order": given["layout"]} if isinstance(given["layout"], str) else given["layout"].fields()
+    if isinstance(given["layout"], Packed):
+        offsets = arrays[layout["cu_seqlens"].position].shape
+        if len(offsets) != 1 or offsets[0] == 0:
+            raise SpecError(f"cu_seqlens has shape {list(offsets)}. Use [b + 1]: each sequence's start, then the end.")
+        sizes = _sizes("packed", q, k, v, offsets[0] - 1)
+    else:
+        sizes = _sizes(layout["order"], q, k, v)
+    _check_dtypes(q, k, v)
+
+    data = Data(sizes, arrays)
+    slots = sequences.resolve(layout, data) | {"sinks": given["sinks"]}
+    bounds = sequences.lower(slots, data)
+    if given["sinks"] is not None:
+        data.check("sinks", given["sinks"], FLOAT_DTYPES, {"[hq]": (sizes.hq,)})
+    own_keys = layout.get("cu_seqlens_k") is not None or layout.get("kv_lengths") is not None
+    lowering = MaskLowering(data, given["align"], given["q_offset"], given["kv_offset"], own_keys)
+    mask = expr.TRUE if given["mask"] is None else lowering.lower(given["mask"])
+    window = None if mask is expr.TRUE else as_window(given["mask"])
+    scale = 1 / math.sqrt(sizes.d) if given["scale"] is None else given["scale"]
+    out_dtype = given["out_dtype"] or q.dtype
+
+    uses: dict[Feature, bool] = {
+        "packed": sizes.layout == "packed",
+        "lengths": slots["lengths"] is not None or slots["kv_lengths"] is not None,
+        "grouped_heads": sizes.hq != sizes.hk,
+        "unequal_head_sizes": sizes.d != sizes.d_v,
+        "causal": window == (None, 0),
+        "window": window not in (None, (None, 0)),
+        "any_mask": mask is not expr.TRUE and window is None,
+        "nonpositive_scale": scale <= 0,
+        "softcap": given["softcap"] is not None,
+        "sinks": given["sinks"] is not None,
+        "out_dtype": out_dtype != q.dtype,
+        "lse": context.lse,
+        "deterministic": given["deterministic"] or context.deterministic,
+    }
+    return Problem(
+        framework=context.framework,
+        device=context.device,
+        **sizes._asdict(),
+        q=q.canonical(),
+        k=k.canonical(),
+        v=v.canonical(),
+        out_dtype=out_dtype,
+        tf32=context.tf32 and q.dtype == "float32",
+        scale=scale,
+        softcap=given["softcap"],
+        sequences=bounds,
+        mask=None if mask is expr.TRUE else mask,
+        window=window,
+        arrays=tuple(array.canonical() for array in arrays),
+        array_names=tuple(data.names),
+        numbers=tuple(data.numbers),
+        slots=Slots(**{name: None if slot is None else slot.position for name, slot in slots.items()}),
+        features=frozenset(lowering.features | {feature for feature, used in uses.items() if used}),
+    )
+
+
+def for_backward(problem: Problem, dout: ArrayInfo | None = None, *, dlse: bool) -> Problem:
+    """The problem of the backward pass. dout is contiguous unless described."""
+    features = problem.features - {"lse"} | ({"lse_gradient"} if dlse else set())
+    return dataclasses.replace(problem, dout=(dout or problem.out).canonical(), features=features)
+
+
+def check_residuals(problem: Problem, given: dict[str, ArrayInfo]) -> None:
+    """Checks the out, lse, dout and dlse that a caller hands to the backward pass."""
+    for name, info in given.items():
+        wanted = problem.lse if name.endswith("lse") else problem.out
+        if info[:2] != wanted[:2]:
+            raise SpecError(
+                f"{name} is {info.dtype}{list(info.shape)}, but this call's is {wanted.dtype}{list(wanted.shape)}."
+            )
+
+
+def refuse_gradients(problem: Problem, wanted: Sequence[bool]) -> None:
+    """`wanted` says which of the spec's arrays the caller differentiates."""
+    for slot, asked in enumerate(wanted):
+        if asked and slot != problem.slots.sinks:
+            raise SpecError(f"{problem.array_names[slot]} has no gradient. Detach it, or stop its gradient.")
+
+
+def _sizes(layout: str, q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, packed_sequences: int = 0) -> Sizes:
+    axes = "shd" if layout == "packed" else layout
+    words = {"b": "batch", "s": "tokens", "h": "heads", "d": "head size"}
+    for name, info in zip("qkv", (q, k, v), strict=True):
+        if len(info.shape) != len(axes):
+            wanted = ", ".join(words[axis] for axis in axes)
+            raise SpecError(f"{name} has shape {list(info.shape)}, but the {layout} layout needs [{wanted}].")
+    of_q, of_k, of_v = ({"b": packed_sequences} | dict(zip(axes, x.shape, strict=True)) for x in (q, k, v))
+    shapes = f"q is {list(q.shape)}, k is {list(k.shape)} and v is {list(v.shape)}, read as {layout}"
+    for first, second, names, shared in ((of_q, of_k, "q and k", "bd"), (of_k, of_v, "k and v", "bsh")):
+        for axis in shared:
+            if first[axis] != second[axis]:
+                raise SpecError(f"{names} must agree in {words[axis]}, got {first[axis]} and {second[axis]}: {shapes}.")
+    sizes = Sizes(layout, of_q["b"], of_q["s"], of_k["s"], of_q["h"], of_k["h"], of_q["d"], of_v["d"])
+    if 0 in (sizes.hq, sizes.hk):
+        raise SpecError(f"q and k need at least one head each: {shapes}.")
+    if sizes.hq % sizes.hk:
+        fits = ", ".join(str(count) for count in range(1, min(sizes.hq, 256) + 1) if sizes.hq % count == 0)
+        raise SpecError(
+            f"k has {sizes.hk} heads, which does not divide q's {sizes.hq}. Use {fits} key heads: {shapes}."
+        )
+    for name, size in (("q", sizes.d), ("v", sizes.d_v)):
+        if not 1 <= size <= MAX_HEAD_SIZE:
+            raise SpecError(f"{name} has head size {size}. It must lie in [1, {MAX_HEAD_SIZE}]: {shapes}.")
+    if sizes.b > MAX_SEQUENCES:
+        raise SpecError(f"The call has {sizes.b} sequences; the limit is 2^24.")
+    if (tokens := max(sizes.sq, sizes.sk) * (1 if layout == "packed" else sizes.b)) > MAX_TOKENS:
+        raise SpecError(f"The call has {tokens} tokens; the limit is 2^30.")
+    return sizes
+
+
+def _check_dtypes(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo) -> None:
+    if not q.dtype == k.dtype == v.dtype:
+        raise SpecError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}.")
+    if q.dtype not in FLOAT_DTYPES:
+        raise SpecError(f"q, k and v have dtype {q.dtype}. Use {' or '.join(FLOAT_DTYPES)}.")

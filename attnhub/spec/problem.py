@@ -1,0 +1,197 @@
+"""A checked call, without its arrays: all that a backend is told."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+
+from attnhub.spec import expr
+from attnhub.spec.expr import Expr
+from attnhub.spec.ranges import key_ranges
+
+Pass: TypeAlias = Literal["forward", "backward"]
+Feature: TypeAlias = Literal[
+    "packed",  # the Packed layout
+    "lengths",  # lengths or kv_lengths
+    "grouped_heads",  # hq != hk
+    "unequal_head_sizes",  # d != d_v
+    "causal",  # the mask is `Problem.window`, and that is (None, 0)
+    "window",  # the mask is any other `Problem.window`
+    "any_mask",  # any other mask
+    "align_start",  # the mask reads query positions, the two alignments could differ, and the spec chose this one
+    "align_end",
+    "offsets",  # the mask reads q_offset or kv_offset
+    "nonpositive_scale",
+    "softcap",
+    "sinks",
+    "out_dtype",  # other than q's
+    "lse",  # the forward pass must return lse, for the caller or for the backward pass
+    "lse_gradient",  # the backward pass may be given dlse
+    "deterministic",
+]
+FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
+
+ITEM_SIZES = {"bool": 1, "int8": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8}
+ITEM_SIZES |= {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
+
+class ArrayInfo(NamedTuple):
+    """An array's shape, dtype name, and strides in elements."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...]
+
+    @classmethod
+    def contiguous(cls, shape: tuple[int, ...], dtype: str) -> ArrayInfo:
+        return cls(shape, dtype, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    def canonical(self) -> ArrayInfo:
+        """With stride 0 for an axis of size 1, to which frameworks give any stride at all."""
+        strides = tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return ArrayInfo(self.shape, self.dtype, strides)
+
+
+class Device(NamedTuple):
+    platform: str  # "cpu", "cuda", "rocm", "mps", "tpu", ...
+    name: str = ""  # the model, such as "NVIDIA H100 80GB HBM3"
+    arch: str = ""  # "sm90", "gfx942", ...
+    cores: int = 1  # multiprocessors
+    ordinal: int = 0
+
+
+class Sequences(NamedTuple):
+    """Each sequence's place in storage, as expressions of b. They stay in bounds whatever the arrays hold."""
+
+    q_start: Expr
+    q_len: Expr
+    kv_start: Expr
+    kv_len: Expr
+    faulty: Expr  # an offset or length was out of range: the sequence's out and lse must be NaN
+
+
+class Slots(NamedTuple):
+    """Where the spec's own arrays stand in `Problem.arrays`. The keys' are the queries' where those serve both."""
+
+    cu_seqlens: int | None
+    cu_seqlens_k: int | None
+    lengths: int | None
+    kv_lengths: int | None
+    sinks: int | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """One call, checked.
+
+    q, k, v and dout reach a backend with the strides given here. The last is always 1, and on a GPU the data starts on
+    a multiple of 16 bytes and every other stride is a multiple of gcd(head size, 16 bytes). An axis of size 1 has
+    stride 0. The spec's arrays have any strides; out, lse and dlse are contiguous in the backward pass.
+    """
+
+    framework: str  # "torch" or "jax"
+    device: Device
+    layout: str  # "bshd", "bhsd" or "packed"
+    b: int
+    sq: int  # under Packed, sq and sk count the tokens of all sequences
+    sk: int
+    hq: int
+    hk: int
+    d: int
+    d_v: int
+    q: ArrayInfo
+    k: ArrayInfo
+    v: ArrayInfo
+    out_dtype: str
+    tf32: bool  # float32 products may round their operands to 10 bits of mantissa
+    scale: float
+    softcap: float | None
+    sequences: Sequences
+    mask: Expr | None  # reads b, h, i, j and the fields of `sequences`; padding is not part of it
+    window: tuple[int | None, int | None] | None  # (left, right), if that is all the mask is
+    arrays: tuple[ArrayInfo, ...]
+    array_names: tuple[str, ...]
+    numbers: tuple[int, ...]
+    slots: Slots
+    features: frozenset[Feature]
+    dout: ArrayInfo | None = None  # set for the backward pass
+
+    @property
+    def dtype(self) -> str:
+        return self.q.dtype
+
+    def with_strides(self, q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, arrays: Sequence[ArrayInfo]) -> Problem:
+        """The same call on arrays that are stored another way."""
+        stored = tuple(array.canonical() for array in arrays)
+        return dataclasses.replace(self, q=q.canonical(), k=k.canonical(), v=v.canonical(), arrays=stored)
+
+    @property
+    def which(self) -> Pass:
+        return "forward" if self.dout is None else "backward"
+
+    @property
+    def group(self) -> int:
+        return self.hq // self.hk
+
+    @property
+    def out(self) -> ArrayInfo:
+        return ArrayInfo.contiguous((*self.q.shape[:-1], self.d_v), self.out_dtype)
+
+    @property
+    def lse(self) -> ArrayInfo:
+        shape = (self.hq, self.sq) if self.layout == "packed" else (self.b, self.hq, self.sq)
+        return ArrayInfo.contiguous(shape, "float64" if self.dtype == "float64" else "float32")
+
+    @property
+    def empty(self) -> bool:
+        return 0 in (self.b, self.sq, self.sk)
+
+    @property
+    def typical_lengths(self) -> tuple[int, int]:
+        """The mean sequence's queries and keys, as far as shapes tell."""
+        sequences = max(self.b, 1) if self.layout == "packed" else 1
+        return max(self.sq // sequences, 1), max(self.sk // sequences, 1)
+
+    @functools.cached_property
+    def keys_per_query(self) -> float:
+        """An estimate of the mean number of keys in a query's range, from shapes and numbers alone."""
+        q_len, kv_len = self.typical_lengths
+        guesses = {"q_offset": kv_len - q_len, "kv_offset": 0, "prefix's n": 0}
+        table = _PYTHON | {
+            "number": self.numbers.__getitem__,
+            "load": lambda slot, *_: guesses.get(self.array_names[slot], kv_len),
+        }
+        known = {"b": 0, "h": 0, "q_start": 0, "kv_start": 0, "q_len": q_len, "kv_len": kv_len}
+        rows = {q_len * eighth // 8 for eighth in (1, 3, 5, 7)}
+        ranges = [expr.evaluate(key_ranges(self.mask)[:2], table, known | {"i": row}) for row in rows]  # type: ignore[arg-type]
+        return float(sum(max(stop - start, 0) for start, stop in ranges) / len(rows))
+
+    @property
+    def flops(self) -> float:
+        """An estimate of the matmul work that the pass cannot avoid."""
+        queries = self.sq * self.hq * (1 if self.layout == "packed" else self.b)
+        width = self.d + self.d_v if self.which == "forward" else 3 * self.d + 2 * self.d_v
+        return 2 * queries * self.keys_per_query * width
+
+    @property
+    def bytes_moved(self) -> int:
+        """The bytes of the pass's large inputs and outputs."""
+        once = sum(math.prod(info.shape) * ITEM_SIZES[info.dtype] for info in (self.q, self.k, self.v, self.out))
+        return once if self.which == "forward" else 2 * once
+
+
+_PYTHON: dict[str, Callable[..., Any]] = {
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "floordiv", "lt", "eq")},
+    "const": lambda value: value,
+    "narrow": int,
+    "minimum": min,
+    "maximum": max,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.not_,
+    "where": lambda condition, if_true, if_false: if_true if condition else if_false,
+}

@@ -1,0 +1,111 @@
+"""Immutable values that keep their arrays apart from everything else.
+
+A record is a hashable `key`, with `...` wherever an array stands, and the `arrays` in that order. The key is at once
+a cache key and a pytree's structure, so neither is ever computed by walking fields.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, NoReturn, Self, TypeAlias, TypeVar
+
+Array: TypeAlias = Any  # a torch tensor or a JAX array
+Key: TypeAlias = tuple[Any, ...]
+
+_T = TypeVar("_T")
+_PLAIN = frozenset({type(None), bool, int, float, str})
+_set = object.__setattr__
+
+
+class Record:
+    __slots__ = ("arrays", "key")
+    key: Key
+    arrays: tuple[Array, ...]
+
+    def _pack(self, *values: Any) -> None:
+        key: list[Any] = [type(self)]
+        arrays: tuple[Array, ...] = ()
+        for value in values:
+            if type(value) in _PLAIN:
+                key.append(value)
+            elif isinstance(value, Record):
+                key.append(value.key)
+                arrays += value.arrays
+            else:
+                key.append(...)
+                arrays += (value,)
+        _set(self, "key", tuple(key))
+        _set(self, "arrays", arrays)
+
+    def values(self) -> tuple[Any, ...]:
+        """What was packed, in order."""
+        arrays = iter(self.arrays)
+        return tuple(_unpack(part, arrays) for part in self.key[1:])
+
+    def with_arrays(self, arrays: Iterable[Array]) -> Self:
+        """The same value around other arrays, which are not checked: a pytree's leaves may be anything."""
+        record: Self = rebuild(self.key, arrays)
+        return record
+
+    def fields(self) -> dict[str, Any]:
+        names = [name for name, field in vars(type(self)).items() if isinstance(field, Field)]
+        return dict(zip(names, self.values(), strict=True))
+
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} is immutable: build another, or use Spec.replace")
+
+    __delattr__ = __setattr__
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Record):
+            return NotImplemented
+        return self.key == other.key and all(a is b for a, b in zip(self.arrays, other.arrays, strict=True))
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuild, (self.key, self.arrays)
+
+    def __repr__(self) -> str:
+        given = {name: value for name, value in self.fields().items() if value is not None and value is not False}
+        return f"{type(self).__name__}({', '.join(f'{name}={brief(value)}' for name, value in given.items())})"
+
+
+class Field(Generic[_T]):
+    """Reads a record's value by name. Fields are declared in the order in which they are packed."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._position = [field for field in vars(owner).values() if isinstance(field, Field)].index(self)
+
+    def __get__(self, record: Record | None, owner: type) -> _T:
+        value: _T = self if record is None else record.values()[self._position]  # type: ignore[assignment]
+        return value
+
+
+def rebuild(key: Key, arrays: Iterable[Array]) -> Any:
+    record = object.__new__(key[0])
+    _set(record, "key", key)
+    _set(record, "arrays", tuple(arrays))
+    return record
+
+
+def brief(value: object) -> str:
+    """A value for a message: an array shows its shape, never its contents."""
+    shape = getattr(value, "shape", None)
+    if isinstance(shape, tuple) and (shape or not isinstance(value, float)):
+        return f"array{list(shape)}"
+    text = repr(value)
+    return text if len(text) <= 200 or isinstance(value, Record) else f"{text[:200]}..."
+
+
+def _unpack(part: Any, arrays: Iterator[Array]) -> Any:
+    if part is ...:
+        return next(arrays)
+    if type(part) is tuple:
+        return rebuild(part, [next(arrays) for _ in range(_count_arrays(part))])
+    return part
+
+
+def _count_arrays(key: Key) -> int:
+    return sum(_count_arrays(part) if type(part) is tuple else part is ... for part in key)

@@ -1,0 +1,71 @@
+"""Where each sequence lies in storage, from a layout's offsets and lengths."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from attnhub.errors import SpecError
+from attnhub.spec import expr
+from attnhub.spec.data import INDEX_DTYPES, Data, Slot
+from attnhub.spec.expr import Expr
+from attnhub.spec.problem import Problem, Sequences
+
+
+def resolve(layout: dict[str, Any], data: Data) -> dict[str, Slot | None]:
+    """Checks a layout's arrays, and fills in the keys' from the queries' where those serve both."""
+    sizes = data.sizes
+    arrays = {name: layout.get(name) for name in ("cu_seqlens", "cu_seqlens_k", "lengths", "kv_lengths")}
+    for name, slot in arrays.items():
+        if slot is not None:
+            shape = {"[b + 1]": (sizes.b + 1,)} if name.startswith("cu") else {"[b]": (sizes.b,)}
+            data.check(name, slot, INDEX_DTYPES, shape)
+    if sizes.sq == sizes.sk:
+        arrays["cu_seqlens_k"] = arrays["cu_seqlens_k"] or arrays["cu_seqlens"]
+        arrays["kv_lengths"] = arrays["kv_lengths"] or arrays["lengths"]
+    if sizes.layout == "packed" and arrays["cu_seqlens_k"] is None:
+        raise SpecError(f"cu_seqlens_k is required, since q holds {sizes.sq} tokens and k holds {sizes.sk}.")
+    return arrays
+
+
+def lower(arrays: dict[str, Slot | None], data: Data) -> Sequences:
+    queries, keys = (arrays["cu_seqlens"], arrays["lengths"]), (arrays["cu_seqlens_k"], arrays["kv_lengths"])
+    q_start, q_len, q_faulty = _side(*queries, data.sizes.sq, data)
+    shared = queries == keys and queries != (None, None)
+    kv_start, kv_len, kv_faulty = (q_start, q_len, q_faulty) if shared else _side(*keys, data.sizes.sk, data)
+    return Sequences(q_start, q_len, kv_start, kv_len, q_faulty | kv_faulty)
+
+
+def _side(offsets: Slot | None, lengths: Slot | None, tokens: int, data: Data) -> tuple[Expr, Expr, Expr]:
+    start, room, faulty = expr.ZERO, data.number(tokens), expr.FALSE
+    if offsets is not None:
+        first, last = data.load(offsets, expr.b), data.load(offsets, expr.b + 1)
+        faulty = (first < 0) | (last < first) | (last > room)
+        start = expr.clamp(first, 0, room)
+        room = expr.clamp(last, start, room) - start
+    if lengths is not None:
+        length = data.load(lengths, expr.b)
+        faulty |= (length < 0) | (length > room)
+        room = expr.clamp(length, 0, room)
+    return start, room, faulty
+
+
+def check_contents(problem: Problem, read: Callable[[int], list[int]]) -> None:
+    """Raises for an offset or length out of range. `read(slot)` gives an array's contents: for a CPU only."""
+    slots = problem.slots
+    sides = ((slots.cu_seqlens, slots.lengths, problem.sq), (slots.cu_seqlens_k, slots.kv_lengths, problem.sk))
+    for offsets_slot, lengths_slot, tokens in sides:
+        rooms = [tokens] * problem.b
+        if offsets_slot is not None:
+            offsets, name = read(offsets_slot), problem.array_names[offsets_slot]
+            for n, (least, offset) in enumerate(zip([0, *offsets], offsets, strict=False)):
+                if not least <= offset <= tokens:
+                    raise SpecError(f"{name}[{n}] is {offset}. Offsets must not fall, and must lie in [0, {tokens}].")
+            rooms = [stop - start for start, stop in itertools.pairwise(offsets)]
+        if lengths_slot is not None:
+            for n, (length, room) in enumerate(zip(read(lengths_slot), rooms, strict=True)):
+                if not 0 <= length <= room:
+                    raise SpecError(
+                        f"{problem.array_names[lengths_slot]}[{n}] is {length}. It must lie in [0, {room}]."
+                    )
