@@ -1,0 +1,5 @@
+import sys
+
+from attnhub_bench import main
+
+sys.exit(main())

@@ -1,0 +1,132 @@
+"""The workloads: sizes and features, without tensors. `workloads.toml` explains each field."""
+
+from __future__ import annotations
+
+import math
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from importlib.resources import files
+from typing import Any, Literal
+
+import numpy as np
+
+Pass = Literal["forward", "train"]
+PASSES: tuple[Pass, ...] = ("forward", "train")
+MASKS = ("none", "causal", "window", "documents", "prefix", "neighborhood", "compressed")
+DTYPES = ("bfloat16", "float16", "float32")
+
+
+class UsageError(ValueError):
+    """The benchmark was asked for something that it cannot do."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    name: str
+    b: int = 1
+    sq: int
+    sk: int
+    hq: int
+    hk: int
+    d: int
+    dv: int
+    dtype: str = "bfloat16"
+    mask: str = "none"
+    window: int = 0
+    prefix: int = 0
+    grid: tuple[int, int] = (0, 0)
+    radius: int = 0
+    softcap: float = 0.0
+    sinks: bool = False
+    alibi: bool = False
+    lengths: tuple[float, float] | None = None
+    packed: bool = False
+    page: int = 0
+    train: bool = False
+
+    def __post_init__(self) -> None:
+        problems = {
+            f"mask is {self.mask!r}, not one of {', '.join(MASKS)}": self.mask not in MASKS,
+            f"dtype is {self.dtype!r}, not one of {', '.join(DTYPES)}": self.dtype not in DTYPES,
+            f"hk = {self.hk} does not divide hq = {self.hq}": self.hk < 1 or self.hq % self.hk != 0,
+            "packed, documents and paged cases need lengths": (self.ragged or self.page) and self.lengths is None,
+            "packed and documents cases need b = 1 and sk = sq": self.ragged and (self.b, self.sk) != (1, self.sq),
+            "a packed case takes the mask none or causal": self.packed and self.mask not in ("none", "causal"),
+            "a paged case takes no mask and no alibi": self.page and (self.mask != "none" or self.alibi),
+            f"grid {self.grid} does not hold sq tokens": self.mask == "neighborhood"
+            and math.prod(self.grid) != self.sq,
+        }
+        for problem, present in problems.items():
+            if present:
+                raise UsageError(f"case {self.name}: {problem}")
+
+    @classmethod
+    def of(cls, name: str, **fields: Any) -> Case:
+        """A case from a workload's fields, in which sk, hk and dv may be left out."""
+        defaults = {"sk": fields["sq"], "hk": fields["hq"], "dv": fields["d"]}
+        given = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+        return cls(name=name, **(defaults | given))
+
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        return PASSES if self.train else PASSES[:1]
+
+    @property
+    def ragged(self) -> bool:
+        """Whether one row of tokens holds many sequences that never see each other."""
+        return self.packed or self.mask == "documents"
+
+    @property
+    def causal(self) -> bool:
+        """Whether no query sees a key after its own position."""
+        return self.mask in ("causal", "window", "documents")
+
+    def sequence_lengths(self) -> list[int]:
+        """The number of keys in each sequence."""
+        if self.lengths is None:
+            return [self.sk] * self.b
+        median, sigma = self.lengths
+        # No sequence is empty, so sq draws fill a ragged row.
+        draws = np.random.default_rng(0).lognormal(math.log(median), sigma, self.sq if self.ragged else self.b)
+        lengths = draws.astype(np.int64).clip(1, self.sk)
+        if self.ragged:
+            lengths = np.diff(lengths.cumsum().clip(max=self.sq), prepend=0)
+        return [int(length) for length in lengths if length]
+
+    def tiny(self) -> Case:
+        """The same features at a size that a CPU runs in milliseconds."""
+        sq, sk = min(self.sq, 96), min(self.sk, 96)
+        if self.mask == "compressed" or self.sk < self.sq:
+            sk = sq // 8
+        hk = min(self.hk, 2)
+        return replace(
+            self,
+            b=min(self.b, 2),
+            sq=sq,
+            sk=sk,
+            hq=hk * min(self.hq // self.hk, 2),
+            hk=hk,
+            d=32 if self.d > self.dv else 16,
+            dv=16,
+            window=min(self.window, 15),
+            prefix=min(self.prefix, 24),
+            grid=(8, sq // 8),
+            radius=min(self.radius, 2),
+            lengths=None if self.lengths is None else (20, self.lengths[1]),
+        )
+
+
+def load_cases(patterns: Sequence[str] = ()) -> dict[str, Case]:
+    """The cases whose names match any of the glob patterns (all, given none), in the file's order."""
+    groups = tomllib.loads(files("attnhub_bench").joinpath("workloads.toml").read_text())
+    tables = {f"{group}.{name}": fields for group, members in groups.items() for name, fields in members.items()}
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in tables):
+            raise UsageError(f"no case matches {pattern!r}. The cases are {', '.join(tables)}")
+    return {
+        name: Case.of(name, **fields)
+        for name, fields in tables.items()
+        if not patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
+    }

@@ -1,0 +1,53 @@
+"""A case as an attnhub `Spec`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attnhub
+from attnhub import masks
+
+from attnhub_bench.cases import Case, UsageError
+from attnhub_bench.inputs import Inputs
+
+# Cases that attnhub has no vocabulary for. To add one, delete its line here and give it a branch below.
+NOT_BUILT = {
+    "Paged": lambda case: case.page > 0,
+    "scores.alibi": lambda case: case.alibi,
+    "masks.neighborhood": lambda case: case.mask == "neighborhood",
+}
+
+
+def missing_feature(case: Case) -> str | None:
+    """The name that attnhub lacks to describe this case, if any."""
+    return next((name for name, needs in NOT_BUILT.items() if needs(case)), None)
+
+
+def make_spec(inputs: Inputs) -> attnhub.Spec:
+    case = inputs.case
+    if feature := missing_feature(case):
+        raise UsageError(f"case {case.name} needs {feature}, which attnhub does not have")
+    return attnhub.Spec(
+        layout=attnhub.Packed(inputs.cu_seqlens) if case.packed else "bshd",
+        mask=_mask(inputs),
+        align="end" if case.sq < case.sk else None,
+        softcap=case.softcap or None,
+        sinks=inputs.sinks,
+    )
+
+
+def _mask(inputs: Inputs) -> Any:
+    case = inputs.case
+    match case.mask:
+        case "causal":
+            return masks.causal()
+        case "window":
+            return masks.sliding_window(case.window + 1)
+        case "documents":
+            return masks.causal() & masks.segments(inputs.segment_ids)
+        case "prefix":
+            return masks.causal() | masks.prefix(case.prefix)
+        case "compressed":
+            return masks.compressed()
+    assert case.mask == "none", case.mask
+    return None
