@@ -6,9 +6,20 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import register_pytree_node
 
-__all__ = ["any_autocast", "current_stream", "forward_mode", "is_plain", "register_pytree_node"]
+__all__ = [
+    "any_autocast",
+    "cpu_flash",
+    "cpu_flash_backward",
+    "current_stream",
+    "forward_mode",
+    "is_plain",
+    "register_pytree_node",
+]
 
 any_autocast = torch._C._is_any_autocast_enabled
+# The kernels behind scaled_dot_product_attention, which neither returns lse nor takes it back.
+cpu_flash = torch._scaled_dot_product_flash_attention_for_cpu
+cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 def current_stream(device_index: int) -> int:

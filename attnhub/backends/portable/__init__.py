@@ -1,0 +1,40 @@
+"""All of the spec in blockwise array operations, linear in memory, on any device that torch or JAX drives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from attnhub.backends.portable.ops import Ops
+from attnhub.backends.portable.passes import Passes
+from attnhub.plugin import FEATURES, Backend, Backward, Candidate, Capabilities, Forward, Problem, estimate, hookimpl
+
+
+class Portable(Backend):
+    name = "portable"
+    api_version = 1
+    capabilities = (Capabilities(dtypes={"float16", "bfloat16", "float32", "float64"}, features=FEATURES),)
+
+    def candidates(self, problem: Problem) -> Sequence[Candidate]:
+        return [Candidate(None, estimate(problem, efficiency=0.3 if problem.device.platform == "cpu" else 0.02))]
+
+    def forward(self, problem: Problem, config: Any) -> Forward:
+        return Passes(problem, _ops(problem)).forward
+
+    def backward(self, problem: Problem, config: Any) -> Backward:
+        return Passes(problem, _ops(problem)).backward
+
+
+def _ops(problem: Problem) -> Ops:
+    if problem.framework == "torch":
+        from attnhub.backends.portable.torch_ops import TorchOps
+
+        return TorchOps(problem.device)
+    from attnhub.backends.portable.jax_ops import JaxOps
+
+    return JaxOps(problem.tf32)
+
+
+@hookimpl
+def attnhub_backends() -> list[Backend]:
+    return [Portable()]

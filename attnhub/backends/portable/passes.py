@@ -1,0 +1,177 @@
+"""The two passes: an online softmax over blocks of keys, and its gradients from out and lse."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from attnhub.backends.portable.blocks import Blocks
+from attnhub.backends.portable.ops import Axis, Block, Ops
+from attnhub.backends.portable.schedule import schedule_from_shapes
+from attnhub.backends.portable.tiling import choose_tiling
+from attnhub.plugin import Array, Gradients, Problem
+
+
+class Softmax(NamedTuple):
+    """Each row's greatest score so far, and its sums of weights and of weighted values, relative to that."""
+
+    row_max: Array
+    row_sum: Array
+    weighted: Array
+
+
+class Passes:
+    """Inside, every array is a [b, h, s, d] view, and all arithmetic is in lse's dtype."""
+
+    def __init__(self, problem: Problem, ops: Ops) -> None:
+        self._problem, self._ops, self._wide = problem, ops, problem.lse.dtype
+        self._tiling = choose_tiling(problem, ops.fixed_shapes)
+        host = None if problem.empty else ops.host
+        self._schedule = host and schedule_from_shapes(problem, host, self._tiling)
+
+    def forward(self, q: Array, k: Array, v: Array, arrays: Sequence[Array]) -> tuple[Array, Array]:
+        problem, ops, (_, queries, keys) = self._problem, self._ops, self._tiling
+        out = ops.full(problem.out.shape, 0, problem.out_dtype)
+        lse = ops.full(problem.lse.shape, -math.inf, self._wide)
+        if 0 in (problem.b, problem.sq):
+            return out, lse
+        blocks, sinks = Blocks(problem, ops, self._tiling, arrays, self._schedule), self._sinks(arrays)
+        q, k, v = self._enter(q, queries), self._enter(k, keys), self._enter(v, keys)
+
+        def query_tile(rows: Block, results: tuple[Array, Array]) -> tuple[Array, Array]:
+            q_tile = self._fold(ops.cast(ops.read(q, rows), self._wide))
+
+            def absorb(_: Block, k_tile: Array, v_tile: Array, keep: Array | None, state: Softmax) -> Softmax:
+                s = self._hide(self._scores(q_tile, k_tile), keep)
+                row_max = ops.maximum(state.row_max, ops.amax(s, 3))
+                shift = ops.where(row_max == -math.inf, 0, row_max)  # no key seen yet: -inf minus -inf is NaN
+                s -= shift
+                p, rescale = ops.exp(s), ops.exp(state.row_max - shift)
+                weighted = ops.matmul(p, v_tile)
+                weighted += state.weighted * rescale
+                return Softmax(row_max, state.row_sum * rescale + ops.sum(p, 3), weighted)
+
+            # A sink is a key whose value is 0. Without one the score is -inf, and the first rescale clears its 1.
+            ones = ops.full((*q_tile.shape[:3], 1), 1, self._wide)
+            sunk = ones * -math.inf if sinks is None else self._fold(self._unfold(ones) * sinks)
+            state = Softmax(sunk, ones, ops.full((*q_tile.shape[:3], problem.d_v), 0, self._wide))
+            row_max, row_sum, weighted = map(self._unfold, blocks.over_keys(rows, k, v, absorb, state))
+            valid, faulty = ops.read(blocks.seen.queries.valid, rows), ops.read(blocks.seen.queries.faulty, rows)
+            live = valid & (row_max != -math.inf)
+            row_sum = ops.where(faulty, math.nan, ops.where(live, row_sum, 1))
+            out_tile = ops.where(live, weighted, 0) / row_sum
+            lse_tile = ops.where(live, row_max, -math.inf) + ops.log(row_sum)
+            return ops.write(results[0], rows, out_tile), ops.write(results[1], rows, lse_tile)
+
+        out, lse = blocks.over_queries(query_tile, (self._enter(out, queries), self._enter_rows(lse)))
+        return self._leave(out, queries), self._crop(lse, queries).reshape(problem.lse.shape)
+
+    def backward(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        arrays: Sequence[Array],
+        out: Array,
+        lse: Array,
+        dout: Array,
+        dlse: Array | None,
+    ) -> Gradients:
+        problem, ops, (_, queries, keys) = self._problem, self._ops, self._tiling
+        sinks = self._sinks(arrays)
+        zeros = Gradients(
+            self._enter(ops.full(q.shape, 0, problem.dtype), queries),
+            self._enter(ops.full(k.shape, 0, self._wide), keys),
+            self._enter(ops.full(v.shape, 0, self._wide), keys),
+            None if sinks is None else ops.full(sinks.shape, 0, self._wide),
+        )
+        if 0 in (problem.b, problem.sq):
+            return self._finish(zeros)
+        blocks = Blocks(problem, ops, self._tiling, arrays, self._schedule)
+        q, out, dout = (self._enter(x, queries) for x in (q, out, dout))
+        k, v, lse = self._enter(k, keys), self._enter(v, keys), self._enter_rows(lse)
+        dlse = None if dlse is None else self._enter_rows(dlse)
+
+        def query_tile(rows: Block, total: Gradients) -> Gradients:
+            lse_tile = ops.read(lse, rows)
+            live = ops.read(blocks.seen.queries.valid, rows) & (lse_tile != -math.inf)
+
+            def load(x: Array) -> Array:
+                return ops.where(live, ops.cast(ops.read(x, rows), self._wide), 0)
+
+            dout_tile = load(dout)
+            delta = ops.sum(dout_tile * load(out), 3)
+            delta = delta if dlse is None else delta - load(dlse)
+            lse_tile = ops.where(live, lse_tile, math.inf)  # gives the other rows weights of 0
+            if sinks is not None:
+                total = total._replace(dsinks=total.dsinks - ops.sum(ops.exp(sinks - lse_tile) * delta, 0, 2))
+            q_tile, dout_tile, lse_tile, delta = map(self._fold, (load(q), dout_tile, lse_tile, delta))
+
+            def absorb(columns: Block, k_tile: Array, v_tile: Array, keep: Array | None, sums: Gradients) -> Gradients:
+                s = self._scores(q_tile, k_tile)
+                ds = ops.matmul(dout_tile, v_tile.swapaxes(2, 3))
+                ds -= delta
+                if problem.softcap is not None:
+                    ds *= 1 - (s / problem.softcap) ** 2
+                s -= lse_tile
+                p = ops.exp(self._hide(s, keep))
+                ds *= p
+                dk = ops.add(sums.dk, columns, ops.matmul(ds.swapaxes(2, 3), q_tile) * problem.scale)
+                dv = ops.add(sums.dv, columns, ops.matmul(p.swapaxes(2, 3), dout_tile))
+                return Gradients(sums.dq + ops.matmul(ds, k_tile), dk, dv)
+
+            sums = Gradients(ops.full(q_tile.shape, 0, self._wide), total.dk, total.dv)
+            dq_tile, dk, dv, _ = blocks.over_keys(rows, k, v, absorb, sums)
+            return Gradients(ops.write(total.dq, rows, self._unfold(dq_tile) * problem.scale), dk, dv, total.dsinks)
+
+        return self._finish(blocks.over_queries(query_tile, zeros))
+
+    def _finish(self, total: Gradients) -> Gradients:
+        problem, ops, (_, queries, keys) = self._problem, self._ops, self._tiling
+        dk, dv = (ops.cast(self._leave(x, keys), problem.dtype) for x in (total.dk, total.dv))
+        slot = problem.slots.sinks
+        dsinks = None if slot is None else ops.cast(total[3].reshape(-1), problem.arrays[slot].dtype)
+        return Gradients(self._leave(total.dq, queries), dk, dv, dsinks)
+
+    def _scores(self, q: Array, k: Array) -> Array:
+        # Scaling comes after the product, since 16-bit values are exact in tf32 and scaled ones are not.
+        scale, softcap = self._problem.scale, self._problem.softcap
+        s = self._ops.matmul(q, k.swapaxes(2, 3))
+        s *= scale if softcap is None else scale / softcap
+        if softcap is not None:
+            s = self._ops.tanh(s)
+            s *= softcap
+        return s
+
+    def _hide(self, s: Array, keep: Array | None) -> Array:
+        return s if keep is None else self._fold(self._ops.where(keep, self._unfold(s), -math.inf))
+
+    def _sinks(self, arrays: Sequence[Array]) -> Array | None:
+        slot = self._problem.slots.sinks
+        return None if slot is None else self._ops.cast(arrays[slot], self._wide).reshape(1, -1, 1, 1)
+
+    def _fold(self, x: Array) -> Array:
+        """Stacks the rows of the query heads that share a key head, so that k and v are never repeated."""
+        return x.reshape(x.shape[0], self._problem.hk, -1, x.shape[3])
+
+    def _unfold(self, x: Array) -> Array:
+        return x.reshape(x.shape[0], self._problem.hq, -1, x.shape[3])
+
+    def _enter(self, x: Array, tokens: Axis) -> Array:
+        layout = self._problem.layout
+        x = x[None] if layout == "packed" else x
+        return self._ops.pad(x if layout == "bhsd" else x.swapaxes(1, 2), self._tiling.batch, tokens)
+
+    def _enter_rows(self, x: Array) -> Array:
+        """For arrays shaped like lse."""
+        batch, queries, _ = self._tiling
+        return self._ops.pad(x.reshape(batch.size, self._problem.hq, queries.size, 1), batch, queries)
+
+    def _crop(self, x: Array, tokens: Axis) -> Array:
+        return x[: self._tiling.batch.size, :, : tokens.size]
+
+    def _leave(self, x: Array, tokens: Axis) -> Array:
+        layout, x = self._problem.layout, self._crop(x, tokens)
+        x = x if layout == "bhsd" else x.swapaxes(1, 2)
+        return x[0] if layout == "packed" else x

@@ -1,0 +1,110 @@
+"""The operations in eager torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from attnhub.backends.portable.ops import Axis, Block, Span, State
+from attnhub.plugin import Device
+
+
+class TorchOps:
+    fixed_shapes = False
+
+    def __init__(self, device: Device) -> None:
+        gpu = device.platform in ("cuda", "rocm")
+        self._device = torch.device("cuda", device.ordinal) if gpu else torch.device(device.platform)
+
+    @property
+    def host(self) -> TorchOps | None:
+        return None if self._device.type == "cpu" else TorchOps(Device("cpu"))
+
+    def arange(self, size: int) -> Tensor:
+        return torch.arange(size, device=self._device)
+
+    def full(self, shape: Sequence[int], value: float, dtype: str) -> Tensor:
+        return torch.full(shape, value, dtype=getattr(torch, dtype), device=self._device)
+
+    def scalar(self, value: int) -> Tensor:
+        # torch.tensor would copy from the host, which a CUDA graph cannot capture.
+        return torch.full((1, 1, 1, 1), value, device=self._device)
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.to(getattr(torch, dtype))
+
+    def where(self, condition: Tensor, if_true: Tensor, if_false: Tensor) -> Tensor:
+        return torch.where(condition, if_true, if_false)
+
+    def minimum(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.minimum(x, y)
+
+    def maximum(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.maximum(x, y)
+
+    def log(self, x: Tensor) -> Tensor:
+        return x.log()
+
+    def amin(self, x: Tensor, *axes: int) -> Tensor:
+        return x.amin(axes, keepdim=True)
+
+    def amax(self, x: Tensor, *axes: int) -> Tensor:
+        return x.amax(axes, keepdim=True)
+
+    def sum(self, x: Tensor, *axes: int) -> Tensor:
+        return x.sum(axes, keepdim=True)
+
+    def matmul(self, x: Tensor, y: Tensor) -> Tensor:
+        return x @ y
+
+    def exp(self, x: Tensor) -> Tensor:
+        return x.exp_()
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return x.tanh_()
+
+    def load(self, x: Tensor, *indices: Tensor) -> Tensor:
+        loaded = x[indices] if indices else x.reshape(1, 1, 1, 1)
+        return loaded if x.dtype is torch.bool or x.is_floating_point() else loaded.long()
+
+    def count_reached(self, starts: Tensor, x: Tensor) -> Tensor:
+        return torch.searchsorted(starts.cummax(0).values, x, right=True)
+
+    def pad(self, x: Tensor, batch: Axis, tokens: Axis) -> Tensor:
+        return x
+
+    def read(self, x: Tensor, block: Block) -> Tensor:
+        for axis, span in ((0, block.batch), (2, block.tokens)):
+            if span is not None and x.shape[axis] not in (1, span.size):
+                x = x.narrow(axis, span.start, span.size)
+        return x
+
+    def write(self, x: Tensor, block: Block, value: Tensor) -> Tensor:
+        self.read(x, block).copy_(value)
+        return x
+
+    def add(self, x: Tensor, block: Block, value: Tensor) -> Tensor:
+        self.read(x, block).add_(value)
+        return x
+
+    def loop(self, axis: Axis, step: Callable[[Span, State], State], state: State, only: Tensor | None = None) -> State:
+        tiles = range(axis.tiles) if only is None else only.nonzero().flatten().tolist()
+        for first, stop in _runs(tiles, axis.run):
+            start = first * axis.tile
+            state = step(Span(start, min(stop * axis.tile, axis.size) - start), state)
+        return state
+
+
+def _runs(tiles: Iterable[int], longest: int) -> Iterator[tuple[int, int]]:
+    """Rising numbers as half-open runs."""
+    first = stop = 0
+    for tile in tiles:
+        if tile != stop or stop - first == longest:
+            if first < stop:
+                yield first, stop
+            first = tile
+        stop = tile + 1
+    if first < stop:
+        yield first, stop
