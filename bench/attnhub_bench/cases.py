@@ -65,9 +65,9 @@ class Case:
     @classmethod
     def of(cls, name: str, **fields: Any) -> Case:
         """A case from a workload's fields, in which sk, hk and dv may be left out."""
-        defaults = {"sk": fields["sq"], "hk": fields["hq"], "dv": fields["d"]}
-        given = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
-        return cls(name=name, **(defaults | given))
+        defaults: dict[str, Any] = {"sk": fields["sq"], "hk": fields["hq"], "dv": fields["d"]}
+        pairs: dict[str, Any] = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
+        return cls(name=name, **(defaults | fields | pairs))
 
     @property
     def passes(self) -> tuple[Pass, ...]:
@@ -114,6 +114,7 @@ class Case:
             prefix=min(self.prefix, 24),
             grid=(8, sq // 8),
             radius=min(self.radius, 2),
+            softcap=min(self.softcap, 10.0),
             lengths=None if self.lengths is None else (20, self.lengths[1]),
         )
 

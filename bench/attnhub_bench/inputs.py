@@ -56,8 +56,8 @@ def make_inputs(case: Case, device: str | torch.device = "cuda", *, train: bool 
     """Random inputs, the same for one case, device and seed."""
     generator = torch.Generator(device).manual_seed(seed)
 
-    def normal(*shape: int, dtype: torch.dtype = getattr(torch, case.dtype)) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=dtype, device=device)
+    def normal(*shape: int, dtype: str = case.dtype) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=getattr(torch, dtype), device=device)
 
     lengths = case.sequence_lengths()
     batch = () if case.packed else (case.b,)
@@ -83,7 +83,7 @@ def make_inputs(case: Case, device: str | torch.device = "cuda", *, train: bool 
     if case.softcap:
         q *= 4
     if case.sinks:
-        extras["sinks"] = normal(case.hq, dtype=torch.float32) + 3
+        extras["sinks"] = normal(case.hq, dtype="float32") + 3
     inputs = Inputs(case, q, k, v, normal(*q_tokens, case.hq, case.dv) if train else None, lengths, **extras)
     for leaf in inputs.leaves.values():
         leaf.requires_grad_(train)

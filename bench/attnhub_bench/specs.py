@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import attnhub
 from attnhub import masks
-
 from attnhub_bench.cases import Case, UsageError
 from attnhub_bench.inputs import Inputs
 
 # Cases that attnhub has no vocabulary for. To add one, delete its line here and give it a branch below.
-NOT_BUILT = {
+NOT_BUILT: dict[str, Callable[[Case], bool]] = {
     "Paged": lambda case: case.page > 0,
     "scores.alibi": lambda case: case.alibi,
     "masks.neighborhood": lambda case: case.mask == "neighborhood",

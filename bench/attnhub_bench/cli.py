@@ -1,0 +1,163 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+import attnhub
+from attnhub_bench import growth, training
+from attnhub_bench.cases import PASSES, UsageError, load_cases
+from attnhub_bench.contenders import OWN_DEFAULT, find_contenders
+from attnhub_bench.contenders.own import AUTO, own_names
+from attnhub_bench.jobs import plan_jobs
+from attnhub_bench.report import METRICS, format_report
+from attnhub_bench.results import FAILURES, Results
+from attnhub_bench.suite import default_workers, run_suite
+from attnhub_bench.worker import Settings
+
+
+def dispatch(argv: Sequence[str] | None) -> int:
+    """0 on success, 1 if attnhub failed a check, 2 if the command was wrong."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or words[0] not in (*COMMANDS, "-h", "--help"):
+        words.insert(0, "run")
+    try:
+        args = _parser().parse_args(words)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    try:
+        return COMMANDS[args.command](args)
+    except (UsageError, attnhub.UnsupportedError) as error:
+        print(f"attnhub bench: {error}", file=sys.stderr)
+        return 2
+
+
+def _run(args: argparse.Namespace) -> int:
+    device = _device(args)
+    cases = [case.tiny() if _tiny(args, device) else case for case in load_cases(args.cases).values()]
+    planned = plan_jobs(cases, [args.pass_] if args.pass_ else PASSES, find_contenders(args.contenders, device))
+    if not planned:
+        raise UsageError(f"none of these cases has a {args.pass_} pass")
+    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
+        raise UsageError(f"--json {args.json} must name a file in an existing folder")
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # report what there is, as after Ctrl-C
+    try:
+        results = run_suite(
+            planned,
+            Settings(device, args.repeats),
+            workers=args.workers or default_workers(device),
+            timeout_s=args.timeout,
+            deadline_s=args.deadline,
+            output=args.json,
+        )
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if _tiny(args, device):
+        print("Tiny shapes: these times test the harness and say nothing about the cases.\n")
+    print(format_report(results, markdown=args.markdown))
+    return int(any(row.own and row.status in FAILURES for row in results.rows))
+
+
+def _report(args: argparse.Namespace) -> int:
+    print(format_report(Results.load(args.json), args.metric, markdown=args.markdown))
+    return 0
+
+
+def _memory(args: argparse.Namespace) -> int:
+    device = _device(args)
+    short, long = args.tokens or growth.TOKENS[device]
+    if short >= long:
+        raise UsageError(f"--tokens takes the shorter length first, and got {short} {long}")
+    contenders = find_contenders(args.contenders or [OWN_DEFAULT[device]], device)
+    rows = list(growth.measure_growth(contenders, device, (short, long)))
+    print(growth.format_growth(rows, markdown=args.markdown))
+    return int(any(row.verdict == "superlinear" for row in rows))
+
+
+def _train(args: argparse.Namespace) -> int:
+    device = _device(args)
+    backend = args.backend or OWN_DEFAULT[device]
+    if backend not in own_names():
+        raise UsageError(f"no backend is named {backend!r}. Choose from {', '.join(own_names())}")
+    shape = training.TINY if _tiny(args, device) else training.GPT2
+    comparison = training.compare_training(shape, device, None if backend == AUTO else backend, args.steps)
+    print(f"{backend} on {device}: {shape.layers} layers, width {shape.width}, {shape.batch} x {shape.tokens} tokens\n")
+    print(training.format_comparison(comparison, markdown=args.markdown))
+    return int(not comparison.passed)
+
+
+COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
+    "run": _run,
+    "report": _report,
+    "memory": _memory,
+    "train": _train,
+}
+
+
+def _device(args: argparse.Namespace) -> str:
+    if args.device == "cpu":
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    if args.device == "cuda":
+        raise UsageError("--device cuda was given, and torch finds no CUDA GPU")
+    return "cpu"
+
+
+def _tiny(args: argparse.Namespace, device: str) -> bool:
+    return bool(args.size == "tiny" if args.size else device == "cpu")
+
+
+def _positive(kind: type[int] | type[float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not kind(text) > 0:
+            raise argparse.ArgumentTypeError(f"must be positive, and is {text}")
+        return kind(text)
+
+    return number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="attnhub bench", description="Benchmark attnhub. The default command is run.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run = commands.add_parser("run", help="check and time the cases, beside other libraries")
+    report = commands.add_parser("report", help="print a saved run's table")
+    memory = commands.add_parser("memory", help="show how extra memory grows with length")
+    train = commands.add_parser("train", help="train a GPT-2-shaped model, beside eager attention")
+    count, seconds = _positive(int), _positive(float)
+
+    run.add_argument("cases", nargs="*", metavar="GLOB", help="case names, such as 'short.*' (default: all)")
+    run.add_argument("--pass", dest="pass_", choices=PASSES, help="only this pass")
+    run.add_argument("--json", type=Path, metavar="FILE", help="write the results here as they arrive")
+    run.add_argument("--deadline", type=seconds, default=math.inf, metavar="SECONDS", help="then report what is done")
+    run.add_argument("--timeout", type=seconds, default=180.0, metavar="SECONDS", help="for one job (default: 180)")
+    run.add_argument("--workers", type=count, help="processes (default: as many as cores and GPU memory allow)")
+    run.add_argument("--repeats", type=count, default=10, help="timed calls of each job (default: 10)")
+    report.add_argument("json", type=Path, metavar="FILE")
+    report.add_argument("--metric", choices=METRICS, default="device")
+    memory.add_argument("--tokens", type=count, nargs=2, metavar=("SHORT", "LONG"), help="the two lengths")
+    train.add_argument("--backend", help="an attnhub backend, or auto (default: triton on a GPU, else portable)")
+    train.add_argument("--steps", type=count, default=20, help="(default: 20)")
+    for command in (run, memory):
+        command.add_argument(
+            "-c",
+            "--contenders",
+            type=lambda text: text.split(","),
+            default=[],
+            metavar="A,B",
+            help="attnhub's backends, auto (its own choice), cudnn, fa2, fa4, flex or sdpa",
+        )
+    for command in (run, train):
+        command.add_argument("--size", choices=("full", "tiny"), help="(default: full on a GPU, tiny on a CPU)")
+    for command in (run, memory, train):
+        command.add_argument("--device", choices=("cuda", "cpu"), help="(default: cuda if there is one)")
+    for command in (run, report, memory, train):
+        command.add_argument("--markdown", action="store_true", help="print Markdown")
+    return parser

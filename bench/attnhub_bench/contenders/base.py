@@ -1,0 +1,47 @@
+"""What the harness asks of a contender."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import ClassVar
+
+from attnhub_bench.cases import Case
+from attnhub_bench.inputs import Attend, Inputs
+from attnhub_bench.results import Status
+
+DEFAULT_VARIANT = "default"
+
+
+class Refused(Exception):
+    """The contender does not offer this case, which is no failure."""
+
+    def __init__(self, reason: str, status: Status = "unsupported") -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Contender(ABC):
+    """One way to compute attention. Instances travel to workers, so they hold no tensors."""
+
+    name: str
+    own: ClassVar[bool] = False
+    needs_gpu: ClassVar[bool] = False
+    compile_cost: ClassVar[float] = 0  # relative to other contenders; it only orders the work
+
+    @abstractmethod
+    def variants(self, case: Case) -> tuple[str, ...]:
+        """The settings to try, the likeliest first; the fastest counts. Raises `Refused` if there are none."""
+
+    @abstractmethod
+    def prepare(self, inputs: Inputs, variant: str) -> AbstractContextManager[Attend]:
+        """Do all that is not timed, and provide the call that is. May raise `Refused`."""
+
+
+def refuse_features(case: Case, *features: str) -> None:
+    """Raise `Refused` if the case uses one of these fields or masks."""
+    used = [feature for feature in features if case.mask == feature or getattr(case, feature, False)]
+    if used:
+        raise Refused(f"does not take {', '.join(used)}")

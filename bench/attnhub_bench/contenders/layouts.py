@@ -1,0 +1,33 @@
+"""Views of a case's tensors in the layouts that peers take. None copies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from attnhub_bench.inputs import Attend, Inputs
+
+Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def on_bhsd(inputs: Inputs, kernel: Kernel) -> Attend:
+    """Run a `[b, h, s, d]` kernel. Packed tokens, or a pool's pages, become one long row."""
+    case = inputs.case
+    q, k, v = (x[None] if case.packed else x for x in (inputs.q, inputs.k, inputs.v))
+    if case.page:
+        k, v = k.flatten(0, 1)[None], v.flatten(0, 1)[None]
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    if case.packed:
+        return lambda: kernel(q, k, v).transpose(1, 2).squeeze(0)
+    return lambda: kernel(q, k, v).transpose(1, 2)
+
+
+def on_tokens(inputs: Inputs, kernel: Kernel) -> Attend:
+    """Run a kernel that takes `[b, s, h, d]`, or `[total, h, d]` for packed sequences and documents."""
+    q, k, v = inputs.q, inputs.k, inputs.v
+    if not inputs.case.ragged or inputs.case.packed:
+        return lambda: kernel(q, k, v)
+    # The gradient of squeeze is a view; that of indexing would be a copy.
+    q, k, v = q.squeeze(0), k.squeeze(0), v.squeeze(0)
+    return lambda: kernel(q, k, v).unsqueeze(0)

@@ -1,0 +1,42 @@
+"""torch's SDPA with whichever kernel it picks, and a dense mask where it needs one: the peer on a CPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from attnhub_bench.cases import Case
+from attnhub_bench.contenders import mods
+from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused, refuse_features
+from attnhub_bench.contenders.layouts import on_bhsd
+from attnhub_bench.inputs import Attend, Inputs
+
+LARGEST_DENSE_MASK = 1 << 28
+
+
+def sdpa_arguments(inputs: Inputs) -> dict[str, Any]:
+    """SDPA's keywords for a case. A mask is made additive here, which SDPA would otherwise do in every call."""
+    case = inputs.case
+    is_causal = case.mask == "causal" and case.sq == case.sk and not case.packed
+    keep, bias = mods.row_mask(inputs), None
+    if keep is not None and not is_causal:
+        bias = torch.where(mods.evaluate(keep, inputs, 0, case.sq), 0.0, -math.inf).to(inputs.q.dtype)
+    return {"attn_mask": bias, "is_causal": is_causal, "enable_gqa": case.hq != case.hk}
+
+
+class Sdpa(Contender):
+    def variants(self, case: Case) -> tuple[str, ...]:
+        refuse_features(case, "softcap", "sinks", "alibi", "page")
+        if (case.ragged or case.mask not in ("none", "causal")) and case.sq * case.sk > LARGEST_DENSE_MASK:
+            raise Refused(f"needs a dense mask of {case.sq} x {case.sk}")
+        return (DEFAULT_VARIANT,)
+
+    @contextmanager
+    def prepare(self, inputs: Inputs, variant: str) -> Iterator[Attend]:
+        yield on_bhsd(inputs, partial(scaled_dot_product_attention, **sdpa_arguments(inputs)))

@@ -1,0 +1,153 @@
+"""Checks a result against plain float32 attention, on a sample of whole (sequence, key head) pairs.
+
+Such a pair owns its rows of out, dq, dk and dv, so the very result that is timed can be checked in both passes.
+Nothing here is shared with a contender: sequences are cut out by their lengths, and masks are written afresh.
+"""
+
+from __future__ import annotations
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attnhub_bench.cases import Case
+from attnhub_bench.inputs import Inputs
+
+TOLERANCE = {"bfloat16": 2e-2, "float16": 4e-3, "float32": 2e-3}  # on |result - reference| / |reference|
+ROW_SLACK = 6  # a single row may be this many times further off
+CHUNK_SCORES = 1 << 25
+SAMPLE_SCORES = 1 << 29
+MOST_PAIRS = 8
+
+Index = tuple[int | slice | Tensor, ...]
+
+
+class WrongResult(Exception):
+    """A contender's result is not the case's function."""
+
+
+@dataclass(frozen=True)
+class _Pair:
+    queries: Index  # selects [sq, G, d] from q
+    keys: Index  # selects [sk, d] from k
+    heads: slice
+
+
+def check(inputs: Inputs, results: Sequence[Tensor]) -> dict[str, float]:
+    """The relative error of each of a step's results. Raises `WrongResult` if one is too large."""
+    like = {"out": inputs.q.new_empty(()).expand(*inputs.q.shape[:-1], inputs.case.dv)}
+    if inputs.dout is not None:
+        like |= {f"d{name}": leaf for name, leaf in inputs.leaves.items()}
+    got = dict(zip(like, results, strict=True))
+    for name, result in got.items():
+        if (result.shape, result.dtype) != (like[name].shape, like[name].dtype):
+            expected = f"{like[name].dtype} {list(like[name].shape)}"
+            raise WrongResult(f"{name} is {result.dtype} {list(result.shape)}, not {expected}")
+        if not result.isfinite().all():
+            raise WrongResult(f"{name} holds NaN or infinity")
+
+    rows: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    dsinks: dict[int, Tensor | float] = defaultdict(float)
+    for pair in _sample(inputs):
+        for name, want in _attend(inputs, pair).items():
+            if name == "dsinks":
+                dsinks[pair.heads.start] += want
+            else:
+                result = got[name][pair.keys if name in ("dk", "dv") else pair.queries]
+                rows[name].append((result.flatten(0, -2), want.flatten(0, -2)))
+    for first, total in dsinks.items():
+        want = torch.as_tensor(total)
+        rows["dsinks"].append((got["dsinks"][None, first : first + len(want)], want[None]))
+    return {name: _error(name, parts, TOLERANCE[inputs.case.dtype]) for name, parts in rows.items()}
+
+
+def _error(name: str, parts: list[tuple[Tensor, Tensor]], tolerance: float) -> float:
+    result, want = (torch.cat(side).float() for side in zip(*parts, strict=True))
+    off, size = (result - want).norm(dim=-1), want.norm(dim=-1)
+    typical = size.square().mean().sqrt().clamp(min=1e-6)
+    error = float(off.square().mean().sqrt() / typical)
+    worst_row = float((off / (size + typical)).max())
+    if not (error <= tolerance and worst_row <= ROW_SLACK * tolerance):
+        raise WrongResult(f"{name} is off by {error:.2g} overall and {worst_row:.2g} in its worst row")
+    return error
+
+
+def _sample(inputs: Inputs) -> list[_Pair]:
+    """The last pair, the longest, and then random ones while they are cheap."""
+    case, lengths = inputs.case, inputs.lengths
+    draw = random.Random(0)
+    wanted = [(len(lengths) - 1, case.hk - 1), (lengths.index(max(lengths)), 0)]
+    wanted += [(draw.randrange(len(lengths)), draw.randrange(case.hk)) for _ in range(MOST_PAIRS - 2)]
+    if case.sinks:  # a sink's gradient sums over every sequence
+        return [_locate(inputs, sequence, case.hk - 1) for sequence in range(len(lengths))]
+    pairs, scores = [], 0
+    for sequence, head in dict.fromkeys(wanted):
+        pairs.append(_locate(inputs, sequence, head))
+        scores += (lengths[sequence] if case.ragged else case.sq) * lengths[sequence] * case.hq // case.hk
+        if scores > SAMPLE_SCORES:
+            break
+    return pairs
+
+
+def _locate(inputs: Inputs, sequence: int, head: int) -> _Pair:
+    case, length = inputs.case, inputs.lengths[sequence]
+    group = case.hq // case.hk
+    heads = slice(head * group, (head + 1) * group)
+    tokens: Index = (sequence, slice(None))
+    if case.ragged:
+        start = sum(inputs.lengths[:sequence])
+        tokens = (slice(start, start + length),) if case.packed else (0, slice(start, start + length))
+    keys = tokens
+    if inputs.page_table is not None:
+        j = torch.arange(length, device=inputs.q.device)
+        keys = (inputs.page_table[sequence, j // case.page].long(), j % case.page)
+    return _Pair((*tokens, heads), (*keys, head), heads)
+
+
+def _attend(inputs: Inputs, pair: _Pair) -> dict[str, Tensor]:
+    """One pair's out and gradients, a chunk of queries at a time."""
+    case, train = inputs.case, inputs.dout is not None
+    where = {"q": pair.queries, "k": pair.keys, "v": pair.keys, "sinks": (pair.heads,)}
+    leaves = {name: leaf.detach()[where[name]].float().requires_grad_(train) for name, leaf in inputs.leaves.items()}
+    q, k, v = leaves["q"], leaves["k"], leaves["v"]
+    sq, sk, group = len(q), len(k), q.shape[1]
+    j = torch.arange(sk, device=q.device)
+    outs = []
+    for i in torch.split(torch.arange(sq, device=q.device), max(CHUNK_SCORES // (group * sk), 1)):
+        s = (q[i] / math.sqrt(case.d)) @ k.T  # [queries, G, sk]
+        if case.softcap:
+            s = case.softcap * torch.tanh(s / case.softcap)
+        if inputs.slopes is not None:
+            s = s - inputs.slopes[pair.heads, None] * (i[:, None, None] + sk - sq - j).abs()
+        s = s.masked_fill(~_visible(case, i[:, None, None], j, sq, sk), -math.inf)
+        # Without a sink, this logit has no weight unless the row sees no key, and then it makes out zero.
+        sink = leaves["sinks"][:, None] if case.sinks else s.new_full((), -1e30)
+        out = torch.cat([s, sink.expand(len(i), group, 1)], -1).softmax(-1)[..., :sk] @ v
+        if inputs.dout is not None:
+            torch.autograd.backward(out, inputs.dout[pair.queries][i].float())
+        outs.append(out.detach())
+        if out.is_cuda:  # a paused worker must leave little queued on the GPU
+            torch.cuda.synchronize()
+    return {"out": torch.cat(outs)} | {f"d{name}": x.grad for name, x in leaves.items() if x.grad is not None}
+
+
+def _visible(case: Case, i: Tensor, j: Tensor, sq: int, sk: int) -> Tensor:
+    position = i + (sk - sq)
+    match case.mask:
+        case "causal" | "documents":
+            return j <= position
+        case "window":
+            return (j <= position) & (j >= position - case.window)
+        case "prefix":
+            return j <= position.clamp(min=case.prefix - 1)
+        case "neighborhood":
+            width = case.grid[1]
+            return torch.maximum((i // width - j // width).abs(), (i % width - j % width).abs()) <= case.radius
+        case "compressed":
+            return j < (i + 1) // (sq // sk)
+    return j >= 0

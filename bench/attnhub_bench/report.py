@@ -1,0 +1,94 @@
+"""A run as one table: a line for each case and pass, a column for each contender, and ratios to attnhub."""
+
+from __future__ import annotations
+
+import statistics
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+from attnhub_bench.results import FAILURES, Results, Row
+from attnhub_bench.tables import render
+
+METRICS: dict[str, tuple[str, Callable[[Row], float]]] = {
+    "device": ("device time, us", lambda row: row.device_us or 0),
+    "host": ("host time, us", lambda row: row.host_us or 0),
+    "memory": ("extra memory, MiB", lambda row: (row.extra_bytes or 0) / 2**20),
+}
+SHORT_STATUS = {"unsupported": "-", "not installed": "absent", "unfinished": "...", "out of memory": "OOM"}
+NAMED_RATIOS = ("flex", "fa2")
+MOST_FAILURES_LISTED = 10
+WIDTH = 120
+
+
+def best_variant(rows: list[Row]) -> Row:
+    """The fastest correct row, or else the one that says most about why there is none."""
+    return min(rows, key=lambda row: (row.status != "ok", row.status not in FAILURES, row.device_us or 0))
+
+
+def format_report(results: Results, metric: str = "device", *, markdown: bool = False) -> str:
+    title, value = METRICS[metric]
+    grid: dict[tuple[str, str], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    for row in results.rows:
+        grid[row.case, row.pass_][row.contender].append(row)
+    names = list(dict.fromkeys(row.contender for row in results.rows))
+    peers = list(dict.fromkeys(row.contender for row in results.rows if not row.own))
+    ours = next((row.contender for row in results.rows if row.own), None)
+    against = {"best": peers} | {name: [name] for name in NAMED_RATIOS if name in peers}
+    if ours is None or not peers or metric == "memory":
+        against = {}
+
+    lines = []
+    ratios: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for (case, pass_), variants in grid.items():
+        chosen = {name: best_variant(variants[name]) for name in names}
+        values = {name: value(row) for name, row in chosen.items() if row.status == "ok"}
+        line = [case, pass_, *(_cell(chosen[name], variants[name], value) for name in names)]
+        for label, group in against.items():
+            theirs = [values[name] for name in group if name in values]
+            if theirs and ours in values:
+                ratios[pass_][label].append(min(theirs) / values[ours])
+                line.append(f"{ratios[pass_][label][-1]:.2f}")
+            else:
+                line.append("")
+        lines.append(line)
+    for pass_, columns in ratios.items():
+        means = [f"{statistics.geometric_mean(columns[label]):.2f}" if columns[label] else "" for label in against]
+        lines.append(["geometric mean", pass_, *[""] * len(names), *means])
+
+    header = ["case", "pass", *names, *(f"{label}/{ours}" for label in against)]
+    table = render(header, lines, labels=2, markdown=markdown)
+    return ("\n\n" if markdown else "\n").join([_heading(results, title), table, *_notes(results, table, markdown)])
+
+
+def _cell(row: Row, variants: list[Row], value: Callable[[Row], float]) -> str:
+    if row.status != "ok":
+        return SHORT_STATUS.get(row.status, row.status)
+    marks = "~" * row.host_bound + "?" * any(other.status == "unfinished" for other in variants)
+    return marks + f"{value(row):.{0 if value(row) >= 100 else 1}f}"
+
+
+def _heading(results: Results, title: str) -> str:
+    machine = results.machine
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items() if name != "numpy")
+    return textwrap.fill(f"{title}; {machine['name']}, {machine['date'][:10]}; {versions}", WIDTH)
+
+
+def _notes(results: Results, table: str, markdown: bool) -> list[str]:
+    counts = Counter(row.status for row in results.rows)
+    notes = [", ".join(f"{count} {status}" for status, count in counts.items()) + f", in {results.elapsed_s:.0f} s."]
+    legend = {
+        " - ": "- unsupported",
+        "...": "... unfinished",
+        "?": "? another variant is unfinished",
+        "~": "~ the device waited for the host",
+    }
+    if used := [meaning for mark, meaning in legend.items() if mark in table.replace("\n", " \n") + " "]:
+        notes.append("Marks: " + "; ".join(used) + ".")
+    failures = sorted((row for row in results.rows if row.status in FAILURES), key=lambda row: not row.own)
+    for row in failures[:MOST_FAILURES_LISTED]:
+        note = f"{row.contender} ({row.variant}) {row.case} {row.pass_}: {row.status}: {row.note}"
+        notes.append(note if markdown else note[:WIDTH])
+    if len(failures) > MOST_FAILURES_LISTED:
+        notes.append(f"{len(failures) - MOST_FAILURES_LISTED} more failures are in the JSON.")
+    return notes

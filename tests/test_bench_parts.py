@@ -1,0 +1,182 @@
+"""The benchmark's cases, checker, masks, memory meter and tables."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from attnhub_bench import main, torch_private
+from attnhub_bench.allocations import extra_bytes
+from attnhub_bench.cases import Case, UsageError, load_cases
+from attnhub_bench.contenders import PEERS, mods
+from attnhub_bench.contenders.layouts import on_bhsd
+from attnhub_bench.contenders.own import Attnhub
+from attnhub_bench.growth import Growth
+from attnhub_bench.inputs import make_inputs
+from attnhub_bench.jobs import plan_jobs
+from attnhub_bench.reference import WrongResult, check
+from attnhub_bench.report import format_report
+from attnhub_bench.results import Results, Row, describe_machine
+
+CASES = load_cases()
+
+
+def dense_attention(inputs):
+    """Attention under the mask that the peers are given, which the checker does not share."""
+    case = inputs.case
+
+    def kernel(q, k, v):
+        k, v = (x.double().repeat_interleave(case.hq // case.hk, 1) for x in (k, v))
+        s = q.double() @ k.mT / math.sqrt(case.d)
+        if case.softcap:
+            s = case.softcap * torch.tanh(s / case.softcap)
+        if case.alibi:
+            s = s - inputs.slopes[:, None, None] * (torch.arange(case.sq)[:, None] - torch.arange(case.sk)).abs()
+        weights = s.exp() * mods.evaluate(mods.row_mask(inputs), inputs, 0, case.sq)
+        rest = inputs.sinks.exp()[:, None, None] if case.sinks else 1e-100
+        return (weights / (weights.sum(-1, keepdim=True) + rest) @ v).to(q.dtype)
+
+    return on_bhsd(inputs, kernel)
+
+
+def tiny_results(name, **changes):
+    inputs = make_inputs(CASES[name].tiny(), "cpu", train=CASES[name].train)
+    return inputs, list(inputs.step(dense_attention(replace(inputs, case=replace(inputs.case, **changes))))())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_checker_agrees_with_the_peers_mask(name):
+    inputs, results = tiny_results(name)
+    errors = check(inputs, results)
+    assert len(errors) == len(results)
+    assert max(errors.values()) < 4e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("variant.gemma2", {"softcap": 0.0}),
+        ("variant.gpt-oss", {"sinks": False}),
+        ("variant.gpt-oss", {"window": 16}),
+        ("variant.alibi-4k", {"alibi": False}),
+        ("variant.packed-sft", {"mask": "none"}),
+        ("masked.prefix-lm", {"prefix": 23}),
+        ("decode.speculative", {"mask": "none"}),
+    ],
+)
+def test_checker_catches_a_slightly_different_function(name, change):
+    inputs = make_inputs(CASES[name].tiny(), "cpu")
+    out = dense_attention(replace(inputs, case=replace(inputs.case, **change)))()
+    with pytest.raises(WrongResult, match="out is off"):
+        check(inputs, [out])
+
+
+@pytest.mark.parametrize(("index", "name"), list(enumerate(["out", "dq", "dk", "dv", "dsinks"])))
+@pytest.mark.parametrize("factor", [1.1, math.nan])
+def test_checker_names_the_wrong_result(index, name, factor):
+    inputs, results = tiny_results("variant.gpt-oss")
+    results[index] = results[index] * factor
+    with pytest.raises(WrongResult, match=f"^{name} "):
+        check(inputs, results)
+
+
+@pytest.mark.parametrize("name", ["short.packed-queries", "masked.neighborhood", "decode.paged-ragged"])
+def test_block_lists_sort_every_block(name, monkeypatch):
+    monkeypatch.setattr(mods, "CHUNK_ENTRIES", 1)
+    inputs = make_inputs(CASES[name].tiny(), "cpu")
+    keep = mods.row_mask(inputs)
+    dense = mods.evaluate(keep, inputs, 0, inputs.case.sq)
+    partial, full = mods.classify_blocks(keep, inputs, 4, 8)
+    counts, columns = mods.block_list(partial)
+    for b, row in itertools.product(range(len(dense)), range(partial.shape[2])):
+        blocks = dense[b, 0, 4 * row : 4 * row + 4].split(8, -1)
+        assert full[b, 0, row].tolist() == [bool(block.all()) for block in blocks]
+        listed = columns[b, 0, row, : counts[b, 0, row]].tolist()
+        assert listed == [n for n, block in enumerate(blocks) if block.any() and not block.all()]
+
+
+def test_lengths_fill_ragged_cases_and_bound_paged_ones():
+    for case in CASES.values():
+        lengths = case.sequence_lengths()
+        assert min(lengths) >= 1
+        assert sum(lengths) == case.sq if case.ragged else len(lengths) == case.b and max(lengths) <= case.sk
+
+
+def test_inconsistent_case_is_refused():
+    with pytest.raises(UsageError, match="hk = 3 does not divide hq = 4"):
+        Case.of("odd", sq=8, hq=4, hk=3, d=16)
+
+
+def test_extra_memory_counts_scratch_and_not_results():
+    def step():
+        first = torch.ones(1 << 18).sum()
+        return (torch.ones(1 << 16) * first,)
+
+    assert extra_bytes(step, "cpu") == pytest.approx((1 << 20) - (1 << 18), abs=64)
+
+
+@pytest.mark.parametrize(("sizes", "verdict"), [([1 << 20, 10 << 20], "linear"), ([1 << 20, 100 << 20], "superlinear")])
+def test_quadratic_memory_is_told_from_linear(sizes, verdict):
+    assert Growth("triton", "causal", "train", (8192, 81920), sizes).verdict == verdict
+
+
+def test_attnhub_starts_first_then_long_compiles_and_alternatives_last():
+    contenders = [PEERS["cudnn"], PEERS["flex"], Attnhub("triton")]
+    jobs = sorted(plan_jobs([CASES["short.swin-49"]], ["train"], contenders), key=lambda job: job.urgency, reverse=True)
+    assert [job.contender.name for job in jobs] == ["triton", "flex", "cudnn", "flex"]
+
+
+def test_report_divides_the_fastest_correct_peer_by_attnhub():
+    def row(contender, device_us, status="ok"):
+        names = {"case": "a.b", "pass_": "train", "contender": contender, "variant": "default"}
+        return Row(**names, own=contender == "triton", status=status, note="dq is off", device_us=device_us)
+
+    rows = [row("triton", 100), row("fa2", 400), row("fa4", None, "wrong"), row("flex", 300), row("flex", 250)]
+    lines = format_report(Results(describe_machine("cpu"), rows)).splitlines()
+    assert ["a.b", "train", "100", "400", "wrong", "250", "2.50", "2.50", "4.00"] in [line.split() for line in lines]
+    assert lines[-1] == "fa4 (default) a.b train: wrong: dq is off"
+
+
+def test_whole_suite_fits_a_screen():
+    contenders = [Attnhub("triton"), *(PEERS[name] for name in ("cudnn", "fa2", "fa4", "flex"))]
+    planned = plan_jobs(CASES.values(), ["forward", "train"], contenders).values()
+    rows = [replace(row, status="ok", device_us=12345.6) if row.status == "unfinished" else row for row in planned]
+    lines = format_report(Results(describe_machine("cpu"), rows)).splitlines()
+    assert len(lines) <= 50
+    assert max(map(len, lines)) <= 120
+
+
+def test_private_torch_names_are_where_they_were():
+    with torch_private.approximate_tanh(), torch_private.flex_backward_tile(64, 3, 4):
+        from torch._inductor.virtualized import V
+
+        assert [config.block_n1 for config in V.choices.get_flex_attention_bwd_configs(64, torch.bfloat16)] == [64]
+    assert callable(torch.cuda._sleep)
+    q, cu_seqlens = torch.empty(8, 2, 16, device="meta"), torch.empty(3, dtype=torch.int32, device="meta")
+    assert torch_private.flash_attention(q, q, q, cu_seqlens, 4, 4, True, 2).shape == q.shape
+    arguments = [argument.name for argument in torch.ops.aten._cudnn_attention_forward.default._schema.arguments]
+    assert arguments[3:11] == [
+        *("attn_bias", "cum_seq_q", "cum_seq_k", "max_q", "max_k"),
+        *("compute_log_sumexp", "dropout_p", "is_causal"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("nothing.*", "no case matches 'nothing.*'"),
+        ("-c fa9", "no contender is named 'fa9'"),
+        ("-c flex --device cpu", "flex needs a CUDA GPU"),
+        ("decode.* --pass train", "none of these cases has a train pass"),
+        ("--deadline 0", "must be positive"),
+        ("--json no/such/folder.json", "existing folder"),
+        ("report no-such-file.json", "is not a benchmark's JSON file"),
+        ("memory --tokens 9 3", "shorter length first"),
+        ("train --backend fa9", "no backend is named 'fa9'"),
+    ],
+)
+def test_bad_command_names_its_cause(words, message, capsys):
+    assert main(words.split()) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,105 @@
+"""The benchmark's commands from end to end, on a CPU with tiny shapes."""
+
+import os
+import signal
+import time
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from attnhub_bench import main
+from attnhub_bench.cases import load_cases
+from attnhub_bench.contenders.sdpa import Sdpa
+from attnhub_bench.jobs import plan_jobs
+from attnhub_bench.results import Results
+from attnhub_bench.specs import missing_feature
+from attnhub_bench.suite import run_suite
+from attnhub_bench.worker import Settings
+
+
+class Faulty(Sdpa):
+    """Misbehaves as its name says."""
+
+    @contextmanager
+    def prepare(self, inputs, variant):
+        with super().prepare(inputs, variant) as attend:
+
+            def faulty():
+                if self.name == "crashes":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                if self.name == "raises":
+                    raise RuntimeError("no such kernel")
+                if self.name == "exhausts":
+                    raise torch.OutOfMemoryError("tried to allocate 1 TiB")
+                if self.name == "hangs":
+                    time.sleep(600)
+                return attend() * (2 if self.name == "errs" else 1)
+
+            yield faulty
+
+
+def run_faulty(names, **options):
+    case = load_cases()["short.swin-49"].tiny()
+    planned = plan_jobs([case], ["forward"], [Faulty(name) for name in names])
+    return {row.contender: row for row in run_suite(planned, Settings("cpu", repeats=2), **options).rows}
+
+
+def test_run_checks_and_times_every_case(tmp_path, capsys):
+    path = tmp_path / "run.json"
+    assert main(["--device", "cpu", "--repeats", "2", "--json", str(path)]) == 0
+    assert "best/portable" in capsys.readouterr().out
+    cases, results = load_cases(), Results.load(path)
+    assert results.machine["versions"]["torch"] in torch.__version__
+    assert {(row.case, row.pass_) for row in results.rows} == {(c.name, p) for c in cases.values() for p in c.passes}
+    for row in results.rows:
+        if row.own:
+            assert row.status == ("not built" if missing_feature(cases[row.case]) else "ok"), row
+        else:
+            assert row.status in ("ok", "unsupported"), row
+        if row.status == "ok":
+            assert row.device_us > 0
+            assert row.extra_bytes >= 0
+            assert set(row.errors) >= ({"out", "dq", "dk", "dv"} if row.pass_ == "train" else {"out"})
+
+    assert main(["report", str(path), "--markdown", "--metric", "memory"]) == 0
+    table = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    assert len(table) == 2 + sum(len(case.passes) for case in cases.values())
+
+
+def test_one_contenders_failure_is_only_its_row():
+    rows = run_faulty(["errs", "raises", "exhausts", "crashes", "works"], workers=2, timeout_s=120)
+    assert {name: row.status for name, row in rows.items()} == {
+        "errs": "wrong",
+        "raises": "error",
+        "exhausts": "out of memory",
+        "crashes": "crashed",
+        "works": "ok",
+    }
+    assert rows["errs"].device_us is None
+    assert rows["raises"].note == "RuntimeError: no such kernel"
+
+
+def test_job_past_its_time_limit_is_reported_hung():
+    rows = run_faulty(["hangs"], workers=1, timeout_s=0.3)
+    assert rows["hangs"].status == "hung"
+
+
+def test_deadline_leaves_a_report(tmp_path):
+    rows = run_faulty(["hangs"], workers=1, timeout_s=120, deadline_s=0.3, output=tmp_path / "run.json")
+    assert rows["hangs"].status == "unfinished"
+    assert Results.load(tmp_path / "run.json").rows == [rows["hangs"]]
+
+
+def test_memory_command_reports_each_spec_and_pass(capsys):
+    assert main(["memory", "--device", "cpu", "--tokens", "1024", "2048"]) == 0
+    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()[2:]] == ["linear"] * 8
+
+
+def test_training_follows_eager_attention(capsys):
+    pytest.importorskip("transformers")
+    assert main(["train", "--device", "cpu", "--steps", "12"]) == 0
+    steps = [line.split() for line in capsys.readouterr().out.splitlines() if line[:4].strip().isdigit()]
+    assert len(steps) == 12
+    assert max(abs(float(ours) - float(eager)) for _, ours, eager, _ in steps) < 0.02
+    assert float(steps[-1][1]) < 0.9 * float(steps[0][1])
