@@ -5,8 +5,8 @@ from attnhub.dispatch.capabilities import Capabilities, reasons_against
 from attnhub.dispatch.registry import hookimpl
 from attnhub.spec import expr
 from attnhub.spec.expr import Expr
-from attnhub.spec.intervals import Intervals, tile_intervals
-from attnhub.spec.problem import FEATURES, ITEM_SIZES, ArrayInfo, Device, Feature, Pass, Problem
+from attnhub.spec.intervals import Intervals, tile_intervals, tile_span
+from attnhub.spec.problem import FEATURES, ITEM_SIZES, ArrayInfo, Device, Feature, Pass, Problem, Sequences
 from attnhub.spec.ranges import Ranges, key_ranges, query_ranges
 from attnhub.spec.record import Array
 
@@ -29,6 +29,7 @@ __all__ = [
     "Pass",
     "Problem",
     "Ranges",
+    "Sequences",
     "estimate",
     "expr",
     "hookimpl",
@@ -36,4 +37,5 @@ __all__ = [
     "query_ranges",
     "reasons_against",
     "tile_intervals",
+    "tile_span",
 ]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from attnhub.spec import expr
 from attnhub.spec.expr import FALSE, TRUE, Expr
+from attnhub.spec.ranges import Ranges
 
 
 class Intervals(NamedTuple):
@@ -49,6 +50,23 @@ def tile_intervals(mask: Expr) -> Intervals:
     return Intervals(tuple(terms["q"]), tuple(terms["kv"]), some, every)
 
 
+def tile_span(ranges: Ranges, index: Expr, length: Expr) -> tuple[Expr, Expr, Expr, Expr] | None:
+    """Bounds on the ranges of the valid rows whose `index` lies between the variables `first` and `last`, inclusive.
+
+    They are the least and greatest start, then the least and greatest stop. None if it takes a look at every row.
+    """
+    bounds = {index: (expr.var("first"), expr.minimum(expr.var("last"), length - 1))}
+    for part in expr.walk(ranges[:2]):
+        if part.reads.isdisjoint("hij"):
+            bounds[part] = part, part
+        elif part is not index:
+            joined = _join(part.op, *(bounds[arg] for arg in part.args))
+            if joined is None:
+                return None
+            bounds[part] = joined
+    return *bounds[ranges.start], *bounds[ranges.stop]
+
+
 def _is_mixed(part: Expr) -> bool:
     return "j" in part.reads and not part.reads.isdisjoint("ih")
 
@@ -65,4 +83,17 @@ def _join(op: str, *args: tuple[Expr, Expr]) -> tuple[Expr, Expr] | None:
             return high_a < low_b, low_a < high_b
         case "eq", [(low_a, high_a), (low_b, high_b)]:
             return expr.equal(low_a, high_b) & expr.equal(high_a, low_b), (low_a <= high_b) & (low_b <= high_a)
+        case "add" | "minimum" | "maximum" | "narrow", _:
+            return expr.node(op, "int", None, *(low for low, _ in args)), expr.node(
+                op, "int", None, *(high for _, high in args)
+            )
+        case "sub", [(low_a, high_a), (low_b, high_b)]:
+            return low_a - high_b, high_a - low_b
+        case "mul" | "floordiv", [(low, high), (factor, same)] if factor is same and expr.is_positive(factor):
+            return expr.node(op, "int", None, low, factor), expr.node(op, "int", None, high, factor)
+        case "where", [(every, some), (low_a, high_a), (low_b, high_b)] if low_a.kind == "int":
+            return (
+                expr.where(some, expr.where(every, low_a, expr.minimum(low_a, low_b)), low_b),
+                expr.where(some, expr.where(every, high_a, expr.maximum(high_a, high_b)), high_b),
+            )
     return None
