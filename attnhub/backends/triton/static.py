@@ -1,0 +1,69 @@
+"""The kernels' compile-time arguments. Lengths, batch sizes and the spec's numbers are never among them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+from attnhub.backends.triton.hooks import Hooks
+
+
+@dataclasses.dataclass(frozen=True)
+class Width:
+    """A head size, held as one or two parts whose sizes are powers of two: 72 is 64 + 16, not 128."""
+
+    size: int
+    starts: tuple[int, ...]
+    parts: tuple[int, ...]
+
+    @staticmethod
+    @functools.cache
+    def of(size: int) -> Width:
+        whole = max(next_power_of_2(size), 16)  # A matmul's least extent is 16.
+        tail = max(next_power_of_2(size - whole // 2), 16)
+        return Width(size, (0, whole // 2), (whole // 2, tail)) if tail < whole // 2 else Width(size, (0,), (whole,))
+
+    @property
+    def padded(self) -> int:
+        return sum(self.parts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Side:
+    tile: int  # rows
+    fold: int  # rows for each token
+
+
+@dataclasses.dataclass(frozen=True)
+class Walk:
+    """How a block finds what to walk over."""
+
+    hooks: Hooks
+    own: Side
+    other: Side
+    packed: bool
+    gaps: bool  # unused storage may lie between the other side's sequences
+
+    @property
+    def listed(self) -> bool:
+        """The mask is more than a range for each row, so the tiles to visit come from a list."""
+        return self.hooks.has_rest
+
+    @property
+    def prepared(self) -> bool:
+        """A kernel ahead of this one has worked out each tile's run."""
+        return self.packed or self.listed or not self.hooks.has_span
+
+
+@dataclasses.dataclass(frozen=True)
+class Static:
+    walk: Walk
+    d: Width
+    d_v: Width
+    score: str  # "plain", "scaled", "softcap" or "fast_softcap"
+    precision: str  # of float32 products
+    split: bool
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

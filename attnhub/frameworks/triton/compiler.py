@@ -1,0 +1,40 @@
+"""Compiles entries for a GPU, which need not be present."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from attnhub.frameworks.triton.entry import Entry
+from attnhub.spec.problem import Device
+
+_kernels: dict[Hashable, Any] = {}
+
+
+def compile_all(entries: Sequence[Entry], device: Device) -> list[Any]:
+    """Triton's CompiledKernel for each entry. Those that are new compile side by side: most of that is outside Python."""
+    keys = [(entry.function, entry.types, entry.aligned, entry.launch[3:], device) for entry in entries]
+    new = {key: entry for key, entry in zip(keys, entries, strict=True) if key not in _kernels}
+    if new:
+        with ThreadPoolExecutor(len(new)) as pool:
+            _kernels.update(zip(new, pool.map(lambda entry: _compile(entry, device), new.values()), strict=True))
+    return [_kernels[key] for key in keys]
+
+
+def _compile(entry: Entry, device: Device) -> Any:
+    launch = entry.launch
+    signature = dict(zip(entry.function.arg_names, (*entry.types, "constexpr"), strict=True))
+    attributes = {(n,): [["tt.divisibility", 16]] for n in entry.aligned}
+    options = {"num_warps": launch.warps, "num_stages": launch.stages}
+    if device.platform == "cuda":
+        target = GPUTarget("cuda", int(device.arch.removeprefix("sm")), 32)
+        options |= {"maxnreg": launch.registers} if launch.registers else {}
+    else:
+        target = GPUTarget("hip", device.arch, 64 if device.arch.startswith("gfx9") else 32)
+    source = ASTSource(entry.function, signature, {"static": launch.static}, attributes)
+    return triton.compile(source, target=target, options=options)

@@ -1,0 +1,92 @@
+"""Gives each launch a flat entry function, the same from torch, from JAX and in the interpreter.
+
+Kernels take nested tuples, which jax-triton cannot pass, and Triton would specialise their integers on being 1 or a
+multiple of 16, which would compile anew for a new length. The entry takes pointers and scalars, and rebuilds the rest.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+from attnhub.frameworks.triton.program import Buffer, Const, Launch, Program, Stride
+from attnhub.frameworks.triton.source import define
+
+_TYPES = {"bool": "i1", "int8": "i8", "uint8": "u8", "int16": "i16", "int32": "i32", "int64": "i64"}
+_TYPES |= {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
+
+
+class Entry(NamedTuple):
+    """Call `function(*reads, *scalars, *writes, launch.static)`."""
+
+    function: Any
+    reads: list[Buffer]
+    scalars: list[int | float]
+    writes: list[Buffer]
+    launch: Launch
+
+    @property
+    def types(self) -> tuple[str, ...]:
+        """Triton's name for each run-time argument's type."""
+        reads, writes = (["*" + _TYPES[buffer.dtype] for buffer in side] for side in (self.reads, self.writes))
+        scalars = ["fp32" if type(x) is float else "i32" if -(2**31) <= x < 2**31 else "i64" for x in self.scalars]
+        return (*reads, *scalars, *writes)
+
+    @property
+    def aligned(self) -> tuple[int, ...]:
+        """The positions of the pointers that are multiples of 16."""
+        arguments = (*self.reads, *self.scalars, *self.writes)
+        return tuple(n for n, argument in enumerate(arguments) if isinstance(argument, Buffer) and argument.aligned)
+
+
+def entries(program: Program) -> list[Entry]:
+    filled, found = set(program.inputs), []
+    for launch in program.launches:
+        found.append(_entry(launch, filled))
+        filled.update(found[-1].writes)
+    return found
+
+
+def _entry(launch: Launch, filled: set[Buffer]) -> Entry:
+    reads: list[Buffer] = []
+    writes: list[Buffer] = []
+    scalars: list[int | float] = []
+    tuples: dict[type, None] = {}
+
+    def scalar(value: int | float, dtype: str) -> str:
+        scalars.append(value)
+        return f"tl.cast(scalar{len(scalars) - 1}, tl.{dtype})"  # jax-triton turns a 1 into a Python constant
+
+    def text(arg: Any) -> str:
+        if type(arg) in (int, float):
+            return scalar(arg, "int32" if type(arg) is int else "float32")
+        if isinstance(arg, Buffer):
+            name, side = ("read", reads) if arg in filled else ("write", writes)
+            if arg not in side:
+                side.append(arg)
+            return f"{name}{side.index(arg)}"
+        if isinstance(arg, Stride):
+            assert arg.value % arg.unit == 0
+            return f"{scalar(arg.value // arg.unit, 'int64')} * {arg.unit}"
+        if isinstance(arg, Const):
+            return f"tl.full((), {arg.value:d}, tl.int64)"
+        if arg is None:
+            return "None"
+        items = "".join(f"{text(item)}, " for item in arg)
+        if type(arg) is tuple:
+            return f"({items})"
+        tuples[type(arg)] = None
+        return f"{type(arg).__name__}({items})"
+
+    call = text(launch.args)
+    function = _function(launch.kernel, call, tuple(tuples), len(reads), len(scalars), len(writes))
+    return Entry(function, reads, scalars, writes, launch)
+
+
+@functools.lru_cache(maxsize=1024)
+def _function(kernel: Any, call: str, tuples: tuple[type, ...], reads: int, scalars: int, writes: int) -> Any:
+    counts = {"read": reads, "scalar": scalars, "write": writes}
+    parameters = "".join(f"{kind}{n}, " for kind, count in counts.items() for n in range(count))
+    name = f"attnhub_{kernel.__name__}"
+    source = f"@triton.jit\ndef {name}({parameters}static: tl.constexpr):\n    kernel{call[:-1]}static)\n"
+    return getattr(define(source, {"kernel": kernel} | {cls.__name__: cls for cls in tuples}), name)

@@ -1,0 +1,61 @@
+"""Launches a Program on JAX arrays: through jax-triton on a GPU, and through a callback to the interpreter on a CPU."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from attnhub.frameworks.triton import triton_private
+from attnhub.frameworks.triton.entry import Entry, entries
+from attnhub.frameworks.triton.program import Program
+from attnhub.spec.problem import Device
+from attnhub.spec.record import Array
+
+
+def bind(program: Program, device: Device) -> Callable[[Sequence[Array]], list[Array | None]]:
+    steps = entries(program)
+    launch = _interpret if device.platform == "cpu" else _launch
+
+    def run(inputs: Sequence[Array]) -> list[Array | None]:
+        arrays = dict(zip(program.inputs, inputs, strict=True))
+        for step in steps:
+            shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in step.writes]
+            arrays.update(
+                zip(step.writes, launch(step, [arrays[buffer] for buffer in step.reads], shapes), strict=True)
+            )
+        return [None if buffer is None else arrays[buffer] for buffer in program.results]
+
+    return run
+
+
+def _launch(step: Entry, reads: list[Array], shapes: list[jax.ShapeDtypeStruct]) -> Sequence[Array]:
+    import jax_triton  # It does not import without JAX's GPU plugin.
+
+    launch = step.launch
+    written: Sequence[Array] = jax_triton.triton_call(
+        *reads,
+        *[np.float32(x) if type(x) is float else x for x in step.scalars],
+        kernel=step.function,
+        out_shape=shapes,
+        grid=(launch.programs,),
+        num_warps=launch.warps,
+        num_stages=launch.stages,
+        static=launch.static,
+    )
+    return written
+
+
+def _interpret(step: Entry, reads: list[Array], shapes: list[jax.ShapeDtypeStruct]) -> Sequence[Array]:
+    callback = functools.partial(_on_host, step, shapes)
+    written: Sequence[Array] = jax.pure_callback(callback, shapes, *reads, vmap_method="sequential")
+    return written
+
+
+def _on_host(step: Entry, shapes: list[jax.ShapeDtypeStruct], *arrays: Array) -> list[Array]:
+    reads = [np.asarray(array, order="C") for array in arrays]
+    writes = [np.empty(shape.shape, shape.dtype) for shape in shapes]
+    triton_private.interpreter(step)(0, [x.ctypes.data for x in reads], [x.ctypes.data for x in writes])
+    return writes

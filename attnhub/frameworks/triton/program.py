@@ -1,0 +1,53 @@
+"""Kernel launches as data, so that host code is written once for every framework."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Buffer:
+    """An array: an input of the program, or else allocated, contiguous, and written by the first launch to name it."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    aligned: bool = True  # to 16 bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Stride:
+    """A run-time integer that the kernel gets in 64 bits, and knows to be a multiple of `unit`."""
+
+    value: int
+    unit: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Const:
+    """An integer that is compiled into the kernel."""
+
+    value: int
+
+
+class Launch(NamedTuple):
+    """`kernel(*args, static)` on `programs` blocks.
+
+    `args` may nest tuples and NamedTuples. Their leaves are Buffer, Stride, Const, None, and run-time ints and floats.
+    `static` is the kernel's one compile-time argument; its `repr` must tell it from any other, in any process.
+    """
+
+    kernel: Any
+    programs: int
+    args: tuple[Any, ...]
+    static: Hashable
+    warps: int = 4
+    stages: int = 1
+    registers: int | None = None  # a cap for each thread, on NVIDIA from torch
+
+
+class Program(NamedTuple):
+    inputs: Sequence[Buffer]
+    launches: Sequence[Launch]
+    results: Sequence[Buffer | None]

@@ -1,0 +1,25 @@
+"""Turns generated source text into Triton functions."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+import types
+from collections.abc import Mapping
+
+import triton
+import triton.language as tl
+
+
+def define(source: str, names: Mapping[str, object] = types.MappingProxyType({})) -> types.ModuleType:
+    """Runs `source`, which sees `triton`, `tl` and `names`, as a module that is named after its content.
+
+    Triton reads a function's text back through `linecache`, and knows a compile-time function by its module's name.
+    """
+    digest = hashlib.sha256(f"{source}{names}".encode()).hexdigest()[:24]
+    module = types.ModuleType(f"generated_{digest}")
+    path = f"<attnhub>/{module.__name__}.py"
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    vars(module).update(names, triton=triton, tl=tl)
+    exec(compile(source, path, "exec"), vars(module))
+    return module

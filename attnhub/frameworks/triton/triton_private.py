@@ -1,0 +1,100 @@
+"""Every use of Triton's private API: launching a compiled kernel directly, and driving the interpreter."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+from triton.runtime import JITFunction
+from triton.runtime import interpreter as interpreted
+
+from attnhub.frameworks.triton.entry import Entry
+from attnhub.spec.problem import ITEM_SIZES
+
+# (stream, the addresses of the entry's reads, those of its writes)
+Launcher: TypeAlias = Callable[[int, Sequence[int], Sequence[int]], None]
+
+_SCALARS = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
+_interpreting = threading.Lock()  # The interpreter patches triton.language for the whole process.
+
+
+def launcher(entry: Entry, kernel: Any) -> Launcher:
+    """Launches on the current device. `kernel[grid](...)` would spend microseconds on hooks and metadata."""
+    run = kernel.run  # This loads the binary, which sets `kernel.function`.
+    function, metadata = kernel.function, kernel.packed_metadata
+    programs, scalars, static = entry.launch.programs, entry.scalars, entry.launch.static
+
+    def launch(stream: int, reads: Sequence[int], writes: Sequence[int]) -> None:
+        run(programs, 1, 1, stream, function, metadata, None, None, None, *reads, *scalars, *writes, static)
+
+    return launch
+
+
+def interpreter(entry: Entry) -> Launcher:
+    """Runs the entry on host memory, while other kernels in the process may still be compiled."""
+
+    def launch(_: int, reads: Sequence[int], writes: Sequence[int]) -> None:
+        for address, buffer in zip(writes, entry.writes, strict=True):
+            # All bits set is NaN in every float, so that a test sees what a kernel failed to write.
+            ctypes.memset(address, 0xFF, math.prod(buffer.shape) * ITEM_SIZES[buffer.dtype])
+        args = map(_tensor, (*reads, *entry.scalars, *writes), entry.types)
+        with _interpreting, _mended(), np.errstate(all="ignore"):
+            function = interpreted.InterpretedFunction(entry.function.fn)
+            function[(entry.launch.programs,)](*args, entry.launch.static)
+
+    return launch
+
+
+def _tensor(value: int | float, type_name: str) -> Any:
+    dtype = tl.str_to_ty(type_name, None)
+    return tl.tensor(interpreted.TensorHandle(np.array([value], _SCALARS.get(type_name, np.uint64)), dtype), dtype)
+
+
+@contextlib.contextmanager
+def _mended() -> Iterator[None]:
+    """Lets jitted functions call each other without TRITON_INTERPRET, and mends Triton 3.6's interpreter.
+
+    That keeps bfloat16 as uint16, which it multiplies as integers and rounds wrongly, and on numpy 2.5 it cannot take a
+    loop bound from a tensor.
+    """
+    builder = interpreted.InterpreterBuilder
+    convert, dot, patch_tensor = interpreted._convert_float, builder.create_dot, interpreted._patch_lang_tensor
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        rewritten = interpreted.InterpretedFunction.rewritten_fn.get(function.fn)
+        return (rewritten or interpreted.InterpretedFunction(function.fn).rewrite())(*args, **kwargs)
+
+    def convert_float(data: Any, source: Any, target: Any, rounding: Any) -> Any:
+        if source == tl.bfloat16 and target == tl.float32:
+            return data.view(ml_dtypes.bfloat16).astype(np.float32)
+        if source == tl.float32 and target == tl.bfloat16:
+            return data.astype(ml_dtypes.bfloat16).view(np.uint16)
+        return convert(data, source, target, rounding)
+
+    def create_dot(self: Any, a: Any, b: Any, *rest: Any) -> Any:
+        return dot(self, self.cast_impl(a, tl.float32), self.cast_impl(b, tl.float32), *rest)
+
+    def patch_lang_tensor(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    patches = [
+        (JITFunction, "__call__", call),
+        (interpreted, "_convert_float", convert_float),
+        (builder, "create_dot", create_dot),
+        (interpreted, "_patch_lang_tensor", patch_lang_tensor),
+    ]
+    with contextlib.ExitStack() as undo:
+        for owner, name, replacement in patches:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacement)
+        # tl.sum and its like are jitted, and reach the builtins through tl.core, which a launch leaves unpatched.
+        undo.callback(interpreted._patch_lang(tl.standard.sum.fn).restore)
+        yield
