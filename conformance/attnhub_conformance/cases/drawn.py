@@ -1,0 +1,113 @@
+"""Random specs from hypothesis, drawn ahead from a fixed seed so that they run, and are reported, like any other."""
+
+import functools
+import operator
+
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+from attnhub_conformance.call import Array, Call, Mask, Normal, mask
+from attnhub_conformance.case import Case
+from attnhub_conformance.cases.parts import CAUSAL, packed, sinks
+
+CORE, QUICK, FULL = 6, 8, 120  # how many each tier runs
+SMALL = (5, 17, 1, 2, 16, 31, 33, 40)
+LARGE = (129, 1, 7, 63, 64, 65, 127, 128, 200, 257, 300)
+
+
+@st.composite
+def _per_sequence(draw: st.DrawFn, b: int, low: int, high: int) -> Array | int:
+    number = st.integers(low, high)
+    return draw(number | number.map(Array) | st.tuples(*[number] * b).map(Array))
+
+
+@st.composite
+def _per_token(draw: st.DrawFn, call: Call, tokens: int, top: int, dtype: str) -> Array:
+    rows = None if call.layout == "packed" or draw(st.booleans()) else call.b
+    size = tokens * (rows or 1)
+    edges = [0, *sorted(draw(st.lists(st.integers(0, size), min_size=1, max_size=5))), size]
+    first = draw(st.integers(0, top))
+    values = tuple((first + run) % (top + 1) for run in range(len(edges) - 1))
+    return Array(values, dtype, tuple(map(operator.sub, edges[1:], edges)), rows)
+
+
+def _masks(call: Call, b: int) -> st.SearchStrategy[Mask]:
+    reach = max(call.sq, call.sk) // (b if call.layout == "packed" else 1) + 1
+    side = st.integers(0, reach) | st.none()
+    leaves = st.one_of(
+        st.just(CAUSAL),
+        st.builds(mask, st.just("window"), side, side),
+        st.builds(mask, st.sampled_from(["sliding_window", "chunks"]), st.integers(1, reach)),
+        st.builds(mask, st.just("prefix"), _per_sequence(b, 1, reach)),
+        st.builds(mask, st.just("segments"), *(_per_token(call, s, 2, "int32") for s in (call.sq, call.sk))),
+        st.builds(mask, st.just("key_padding"), _per_token(call, call.sk, 1, "bool")),
+    )
+    if call.q_offset is not None:
+        leaves |= st.builds(mask, st.just("compressed"), st.integers(1, 8), st.none() | st.integers(1, 8))
+    terms = st.one_of(leaves, leaves, leaves.map(operator.invert))
+    join = st.sampled_from([operator.and_, operator.or_])
+    return st.builds(
+        functools.reduce, join, st.lists(terms | st.builds(operator.or_, terms, terms), min_size=1, max_size=2)
+    )
+
+
+@st.composite
+def calls(draw: st.DrawFn, lengths: tuple[int, ...]) -> Call:
+    """A valid call whose sequences are about as long as `lengths`."""
+    b, length = draw(st.integers(1, 3)), st.sampled_from(lengths)
+    call = Call(
+        draw(length),
+        draw(length),
+        hk=draw(st.integers(1, 2)),
+        group=draw(st.sampled_from([1, 2, 3])),
+        d=draw(st.sampled_from([32, 16, 40, 64])),
+        d_v=draw(st.sampled_from([None, None, 24])),
+        dtype=draw(st.sampled_from(["float16", "bfloat16", "float32"])),
+        scale=draw(st.sampled_from([None, 0.5, -0.3])),
+        softcap=draw(st.sampled_from([None, None, 2.0, 20.0])),
+        values=Normal(draw(st.integers(0, 999)), gain=draw(st.sampled_from([1.0, 4.0]))),
+        loss=draw(st.sampled_from(["out", "both"])),
+    )
+    if draw(st.booleans()):
+        queries, keys = (draw(st.tuples(*[length | st.just(0)] * b)) for _ in range(2))
+        call = packed(call, queries, keys, spare=draw(st.integers(1, 3)))
+    else:
+        call = call.but(b=b, layout=draw(st.sampled_from(["bshd", "bhsd"])))
+        for name, size in (("lengths", call.sq), ("kv_lengths", call.sk)):
+            cuts = draw(st.none() | st.tuples(*[st.integers(0, size)] * b))
+            call = call.but(**{name: cuts and tuple(size - cut for cut in cuts)})
+    if align := draw(st.sampled_from(["end", "start", None])):
+        call = call.but(align=align)
+    else:
+        offset = _per_sequence(b, -9, max(lengths) // 2)
+        call = call.but(q_offset=draw(offset), kv_offset=draw(st.none() | offset))
+    return call.but(mask=draw(_masks(call, b)), sinks=draw(st.none() | st.just(sinks(call.hq))))
+
+
+def _draw(count: int, lengths: tuple[int, ...]) -> list[Call]:
+    drawn: list[Call] = []
+
+    @seed(0)
+    @settings(
+        max_examples=4 * count + 20,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(calls(lengths))
+    def collect(call: Call) -> None:
+        drawn.append(call)
+
+    collect()
+    # hypothesis starts with the simplest examples and follows each with near copies, so take every fourth from the end.
+    return drawn[::-4][:count]
+
+
+def draw_cases() -> list[Case]:
+    small = [Case(f"random.small_{n}", (call,)) for n, call in enumerate(_draw(CORE, SMALL))]
+    large = [
+        Case(f"random.large_{n}", (call,), core=0, full_only=CORE + n >= QUICK)
+        for n, call in enumerate(_draw(FULL - CORE, LARGE))
+    ]
+    return small + large

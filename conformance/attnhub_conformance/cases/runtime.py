@@ -1,0 +1,83 @@
+"""How a call behaves in its surroundings: repeats, other backends, bad arguments, autocast, streams and graphs."""
+
+import math
+
+from attnhub_conformance.call import Call, Normal, Ramp
+from attnhub_conformance.case import Case, Damage
+from attnhub_conformance.cases.parts import CAUSAL, TORCH, packed, sinks
+
+_SMALL = Call(20, 20, b=2, hk=2, mask=CAUSAL)
+_RAMP = Call(4, 4, values=Ramp())
+_CACHE = Call(1, 1024, values=Ramp())
+_FIXED = Call(20, 20, group=4, dtype="bfloat16", deterministic=True)
+_RAGGED = Call(20, 20, b=3, lengths=(20, 9, 17))
+_KEYS = Call(3, 600, b=3, kv_lengths=(600, 30, 129))
+_PACKED = packed(Call(0, 0, hk=2), (5, 20, 9), (30, 7, 12))
+
+_DETERMINISTIC = (
+    Case("deterministic.same_bits_on_every_run", (_FIXED, _FIXED.but(sq=1024, sk=1024)), "repeat"),
+    Case(
+        "deterministic.over_split_keys_and_queries",
+        tuple(_FIXED.but(sq=sq, sk=sk, sinks=sinks(4)) for sq, sk in ((2, 4100), (2100, 9))),
+        "repeat",
+        core=0,
+    ),
+)
+
+_PAIRS = (
+    Case("pairing.causal", (_SMALL, _SMALL.but(sq=260, sk=260)), "pair"),
+    Case("pairing.empty_rows", (_SMALL.but(sq=30, align="end"),), "pair", core=0),
+    Case(
+        "pairing.packed_with_sinks",
+        (packed(Call(0, 0, hk=2, sinks=sinks(2), loss="both"), (5, 0, 20), spare=3),),
+        "pair",
+    ),
+)
+
+_BAD_INPUT = (
+    Case("bad_input.heads_that_do_not_divide", (Call(1, 2, hk=2),), "odd_heads"),
+    Case("bad_input.mixed_dtypes", (_RAMP.but(dtype="bfloat16"),), "mixed_dtypes"),
+    *(
+        Case(f"bad_input.{name}", (call,), "out_of_range", damage=damage)
+        for name, call, damage in (
+            ("length_too_long", _RAGGED, Damage("lengths", 1, 21, sequence=1)),
+            ("length_negative", _RAGGED, Damage("lengths", 0, -1, sequence=0)),
+            ("key_length_far_too_long", _KEYS, Damage("kv_lengths", 2, 2**31 - 1, sequence=2)),
+            ("offset_past_the_end", _PACKED, Damage("cu_seqlens", 3, 2**30, sequence=2)),
+            ("key_offset_negative", _PACKED, Damage("cu_seqlens_k", 0, -(2**30), sequence=0)),
+            ("key_offset_falling", _PACKED, Damage("cu_seqlens_k", 3, 11, sequence=2)),
+        )
+    ),
+    *(
+        Case(
+            f"bad_input.nan_in_one_sequences_{name}",
+            (Call(5, 7, b=3),),
+            "isolated",
+            damage=Damage(name, 1, math.nan, 1),
+        )
+        for name in ("q", "k", "v", "dout")
+    ),
+)
+
+_SURROUNDINGS = (
+    Case(
+        "runtime.autocast", (_RAMP.but(dtype="bfloat16"), Call(20, 20, dtype="bfloat16")), "autocast", frameworks=TORCH
+    ),
+    Case("runtime.without_jit", (_SMALL,), "eager", frameworks=("jax",)),
+    Case("runtime.spec_as_an_argument_of_jit", (_RAGGED,), "spec_argument", frameworks=("jax",)),
+    Case("runtime.side_stream", (_RAMP, _KEYS), "side_stream", frameworks=TORCH, gpus=1),
+    Case("runtime.other_device", (_RAMP,), "other_device", frameworks=TORCH, gpus=2),
+    *(
+        Case(f"runtime.graph_replays_{name}", calls, "graph", core=len(calls), frameworks=TORCH, gpus=1)
+        for name, calls in {
+            "new_values": (_RAMP, _RAMP.but(values=Ramp(v=(2, 4, 6, 8))), _RAMP.but(values=Normal())),
+            "new_lengths": tuple(_CACHE.but(kv_lengths=(length,)) for length in (16, 1000, 0)),
+            "new_offsets": tuple(
+                packed(Call(0, 0, hk=2), lengths, spare=300 - sum(lengths))
+                for lengths in ((9, 9, 9), (0, 299, 1), (130, 0, 5))
+            ),
+        }.items()
+    ),
+)
+
+CASES = (*_DETERMINISTIC, *_PAIRS, *_BAD_INPUT, *_SURROUNDINGS)

@@ -1,0 +1,58 @@
+"""Attention and its gradients in float64, straight from the contract's formula. Nothing here comes from attnhub."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from attnhub_conformance.call import Call
+from attnhub_conformance.dtypes import Floats, Stored, Values
+from attnhub_conformance.inputs import contents
+from attnhub_conformance.sequences import Batch
+from attnhub_conformance.visibility import visible
+
+
+def transposed(matrices: Floats) -> Floats:
+    return matrices.swapaxes(-1, -2)
+
+
+def row_sums(matrices: Floats) -> Floats:
+    return np.asarray(matrices.sum(-1, keepdims=True))
+
+
+class Attention:
+    """Every term of the formula for one batch of sequences, each `[n, hq, rows, columns]`."""
+
+    def __init__(self, call: Call, batch: Batch, rows: Mapping[str, Stored]) -> None:
+        def gather(name: str, index: Values, repeats: int = 1) -> Floats:
+            return np.repeat(rows[name].values[index], repeats, axis=2).swapaxes(1, 2)
+
+        self.scale = call.multiplier
+        self.q, self.dout = gather("q", batch.q_rows), gather("dout", batch.q_rows)
+        self.k, self.v = gather("k", batch.k_rows, call.group), gather("v", batch.k_rows, call.group)
+        self.dlse = gather("dlse", batch.q_rows)[..., None]
+
+        x = self.scale * (self.q @ transposed(self.k))
+        self.tanh = np.tanh(x / call.softcap) if call.softcap else np.zeros(())
+        self.s = call.softcap * self.tanh if call.softcap else x
+        kept = np.where(visible(call, batch), self.s, -np.inf)
+        sink = np.array(-np.inf) if call.sinks is None else contents(call.sinks)[:, None, None]
+        top = np.maximum(kept.max(-1, keepdims=True, initial=-np.inf), sink)
+        empty = top == -np.inf
+        shift = np.where(empty, 0.0, top)
+        exp_s, exp_sink = np.exp(kept - shift), np.exp(sink - shift)
+        z = np.where(empty, 1.0, row_sums(exp_s) + exp_sink)
+        self.w, self.w_sink, self.lse = exp_s / z, exp_sink / z, top + np.log(z)
+
+    def results(self) -> dict[str, Floats]:
+        """Gradients of keys are per query head here, and those of sinks per query."""
+        out = self.w @ self.v
+        delta = row_sums(self.dout * out) - self.dlse
+        dx = self.scale * self.w * (self.dout @ transposed(self.v) - delta) * (1 - self.tanh**2)
+        return {
+            "out": out,
+            "lse": self.lse,
+            "dq": dx @ self.k,
+            "dk": transposed(dx) @ self.q,
+            "dv": transposed(self.w) @ self.dout,
+            "dsinks": -self.w_sink * delta,
+        }

@@ -1,0 +1,100 @@
+"""The oracle against results that were worked out apart from it."""
+
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import attnhub_conformance
+from attnhub_conformance import Array, Call, Ramp, mask
+from attnhub_conformance.cases.faults import KNOWN
+from attnhub_conformance.cases.pictures import PICTURES
+from attnhub_conformance.dtypes import Stored, rounded
+from attnhub_conformance.inputs import inputs, token_rows
+from attnhub_conformance.oracle import Attention
+from attnhub_conformance.reference import reference
+from attnhub_conformance.sequences import batches
+
+
+@pytest.mark.parametrize("name", [name for name in KNOWN if "over_65535" not in name])
+def test_oracle_gives_the_stated_results(name):
+    call, stated = KNOWN[name]
+    for result, values in stated.items():
+        got = reference(call)[result].values
+        got = (got if result in ("lse", "dsinks") else got[..., call.values.dim]).ravel()
+        np.testing.assert_allclose(got, np.broadcast_to(values, got.shape), rtol=1e-6, atol=1e-6, err_msg=result)
+
+
+@pytest.mark.parametrize(
+    "picture", [picture for group in PICTURES.values() for picture in group], ids=lambda p: str(p[0].mask)
+)
+def test_oracle_draws_the_picture_and_allows_nothing_outside_it(picture):
+    call, lines = picture
+    out = reference(call)["out"]
+    for image in (out.values, out.bound):
+        assert ["".join(".#"[int(x > 0)] for x in row[: call.sk]) for row in image[0, :, 0]] == lines
+
+
+def test_gradients_are_the_slopes_of_out_and_lse():
+    call = Call(4, 6, hk=2, d=3, d_v=2, dtype="float64", softcap=1.5, scale=-0.7, loss="both")
+    call = call.but(mask=mask("window", 2, 0), q_offset=-1, sinks=Array((0.3, -1.0), "float64"))
+    rows, (batch,), step = token_rows(call), batches(call), 1e-6
+
+    def loss(call, rows):
+        part = Attention(call, batch, rows)
+        results = part.results()
+        return (results["out"] * part.dout).sum() + (results["lse"] * part.dlse).sum()
+
+    for name in "qkv":
+        direction = np.random.default_rng(0).standard_normal(rows[name].values.shape)
+        up, down = (rows | {name: Stored(rows[name].values + h * direction, "float64")} for h in (step, -step))
+        slope = (reference(call)[f"d{name}"].values[0] * direction).sum()
+        assert slope == pytest.approx((loss(call, up) - loss(call, down)) / (2 * step), rel=1e-6)
+    up, down = (call.but(sinks=Array((0.3 + h, -1.0), "float64")) for h in (step, -step))
+    assert reference(call)["dsinks"].values[0] == pytest.approx(
+        (loss(up, rows) - loss(down, rows)) / (2 * step), rel=1e-6
+    )
+
+
+def test_oracle_agrees_with_torchs_own_attention_on_grouped_heads():
+    torch = pytest.importorskip("torch")
+    call = Call(5, 7, b=2, hk=2, group=3, dtype="float64", layout="bhsd", mask=mask("causal"), align="start")
+    q, k, v, dout = (torch.tensor(inputs(call)[name].values, requires_grad=True) for name in ("q", "k", "v", "dout"))
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    for name, got in zip(("out", "dq", "dk", "dv"), (out, *torch.autograd.grad(out, (q, k, v), dout)), strict=True):
+        np.testing.assert_allclose(got.detach(), reference(call)[name].values, atol=1e-12)
+
+
+def test_rounding_to_bfloat16_is_torchs():
+    torch = pytest.importorskip("torch")
+    values = np.float32([*np.random.default_rng(0).standard_normal(999) * 1e3, 1 + 2**-8, 1 + 3 * 2**-8, 0, math.inf])
+    np.testing.assert_array_equal(rounded(values, "bfloat16"), torch.tensor(values).bfloat16().double())
+
+
+def test_tolerance_is_the_stated_formula():
+    call = Call(1, 2, dtype="bfloat16", scale=1.0, values=Ramp(q=2.0, k=(-3, -3), v=(1, -3)))
+    f, lse = 2**-22 * (1 + 6), math.log(2) - 6
+    expected = reference(call)
+    np.testing.assert_allclose(expected["out"].bound, 2 * (2**-7 + f) * 2)
+    np.testing.assert_allclose(expected["lse"].bound, 2 * (f + 2**-22 * abs(lse)))
+
+
+@pytest.mark.parametrize(("dtype", "allowed"), [("float16", True), ("bfloat16", True), ("float32", False)])
+def test_only_16_bit_inputs_may_use_the_hardware_tanh(dtype, allowed):
+    call = Call(1, 1, dtype=dtype, scale=1.0, softcap=8.0, values=Ramp(q=1.0, k=(8,)))
+    lse = reference(call)["lse"]
+    assert (lse.bound.item() > 2**-11 * lse.values.item()) == allowed
+    assert lse.bound.item() < 1.01 * 2**-11 * lse.values.item()
+
+
+def test_oracle_imports_nothing_from_attnhub_or_a_framework():
+    package = Path(attnhub_conformance.__file__).parent
+    code = (
+        "import sys, types; bare = types.ModuleType('attnhub_conformance'); bare.__path__ = [sys.argv[1]];"
+        "sys.modules[bare.__name__] = bare; import attnhub_conformance.reference;"
+        "print(sorted({'attnhub', 'torch', 'jax'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, package], text=True).strip() == "[]"
