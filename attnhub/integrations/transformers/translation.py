@@ -1,0 +1,138 @@
+"""Turns a transformers mask function into a Spec, by calling it with symbols and matching what it computes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnhub import Spec, masks
+from attnhub.masks import Mask
+
+
+class Untranslatable(Exception):
+    """The function computes something that no built-in mask does."""
+
+
+def _binary(op: str) -> Callable[..., Any]:
+    return lambda left, right: _Symbol(op, left, right)
+
+
+class _Symbol:
+    """Records the operations done to it in `tree`, as nested tuples `(op, *arguments)`."""
+
+    device = None
+
+    def __init__(self, op: str, *args: Any) -> None:
+        self.tree: tuple[Any, ...] = (op, *(arg.tree if isinstance(arg, _Symbol) else arg for arg in args))
+
+    __sub__, __floordiv__, __and__, __or__ = map(_binary, ("-", "//", "&", "|"))
+    __lt__, __le__, __gt__, __ge__, __eq__ = map(_binary, ("<", "<=", ">", ">=", "=="))
+
+    def __abs__(self) -> _Symbol:
+        return _Symbol("abs", self)
+
+    def __bool__(self) -> bool:
+        raise Untranslatable("it branches on an index")
+
+    def __ne__(self, other: object) -> bool:
+        raise Untranslatable("it uses !=")
+
+    def new_ones(self, shape: tuple[()], dtype: torch.dtype) -> _Symbol:
+        return _Symbol("true")
+
+    def new_zeros(self, shape: tuple[()], dtype: torch.dtype) -> _Symbol:
+        return _Symbol("false")
+
+    def to(self, device: None) -> _Symbol:
+        return self
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...], kwargs: Any = None) -> _Symbol:
+        if function.__name__ != "__getitem__":
+            raise Untranslatable(f"it calls {function.__name__}")
+        array, at = args
+        return _Symbol("[]", array, *(at if isinstance(at, tuple) else (at,)))
+
+
+class Translation:
+    """The mask over `sq` queries and `sk` keys whose first positions are the two offsets."""
+
+    def __init__(self, sq: int, sk: int, q_offset: int | Tensor, kv_offset: int) -> None:
+        self._sq, self._sk, self._q_offset, self._kv_offset = sq, sk, q_offset, kv_offset
+        self._origin: Tensor | None = None  # where each sequence's first chunk starts
+
+    def spec(self, function: Callable[..., Any], keep: Tensor | None) -> Spec:
+        """`keep` is `[b, positions]`, and false for padding."""
+        try:
+            tree = function(*map(_Symbol, ("b", "h", "q", "kv"))).tree
+        except (AttributeError, IndexError, TypeError) as error:
+            raise Untranslatable(str(error)) from error
+        mask = self._mask(tree)
+        placement = {} if mask is None else self._placement()
+        return Spec(mask=both(mask, self._padding(keep)), **placement)
+
+    def _mask(self, tree: Any) -> Mask | None:
+        """None keeps every key."""
+        match tree:
+            case ["true"] | [">=", ["q"], int(0)]:
+                return None
+            case ["&", left, right]:
+                return both(self._mask(left), self._mask(right))
+            case ["|", ["false"], right]:
+                return self._mask(right)
+            case ["|", left, right]:
+                first, second = self._mask(left), self._mask(right)
+                return None if first is None or second is None else first | second
+            case ["<=", ["kv"], ["q"]]:
+                return self._window(None, 0)
+            case [">", ["kv"], ["-", ["q"], int(size)]]:
+                return self._window(size - 1, None)
+            case ["<=" | "<" as op, ["abs", ["-", ["q"], ["kv"]]], int(reach)]:
+                return self._window(*[reach if op == "<=" else reach - 1] * 2)
+            case ["==", ["[]", ids, ["b"], ["q"]], ["[]", kv_ids, ["b"], ["kv"]]]:
+                queries = torch.arange(self._sq, device=ids.device) + self._q_offset
+                return masks.segments(ids[:, queries].long(), self._keys(kv_ids).long())
+            case [
+                "==",
+                ["//", ["-", ["kv"], ["[]", origin, ["b"]]], int(size)],
+                ["//", ["-", ["q"], ["[]", q_origin, ["b"]]], int(q_size)],
+            ] if origin is q_origin and size == q_size and self._origin is None:
+                self._origin = origin
+                return masks.chunks(size)
+        raise Untranslatable("it is not made of causal, window, chunk and document masks")
+
+    def _window(self, left: int | None, right: int | None) -> Mask | None:
+        """Drops a side that hides nothing, so that a decoding step or a short prompt suits more backends."""
+        if isinstance(self._q_offset, int):
+            first = self._q_offset - self._kv_offset
+            left = None if left is None or left >= first + self._sq - 1 else left
+            right = None if right is None or first + right >= self._sk - 1 else right
+        if left is None and right in (None, 0):
+            return None if right is None else masks.causal()
+        return masks.window(left, right)
+
+    def _placement(self) -> dict[str, Any]:
+        """Only chunks read a position by itself. The other masks read the distance between two."""
+        if self._origin is not None:
+            return {"q_offset": self._q_offset - self._origin, "kv_offset": self._kv_offset - self._origin}
+        # The subtraction also copies a static cache's counter, which moves on before attention runs.
+        first = self._q_offset - self._kv_offset
+        if isinstance(first, int) and first in (0, self._sk - self._sq):
+            return {"align": "start" if first == 0 else "end"}
+        return {"q_offset": first}
+
+    def _padding(self, keep: Tensor | None) -> Mask | None:
+        if keep is None:
+            return None
+        keep = self._keys(torch.nn.functional.pad(keep, (0, max(self._kv_offset + self._sk - keep.shape[1], 0))))
+        return None if keep.is_cpu and keep.all() else masks.key_padding(keep)  # on a GPU, asking would stall it
+
+    def _keys(self, by_position: Tensor) -> Tensor:
+        return by_position[:, self._kv_offset : self._kv_offset + self._sk]
+
+
+def both(first: Mask | None, second: Mask | None) -> Mask | None:
+    return second if first is None else first if second is None else first & second

@@ -1,0 +1,271 @@
+"""Tiny random transformers models give eager attention's results, or fail with the cause and the remedy."""
+
+import copy
+import importlib.util
+import itertools
+
+import pytest
+import torch
+import transformers
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, masking_utils
+
+import attnhub.integrations.transformers
+from attnhub import UnsupportedError
+from attnhub.integrations.transformers import hooks
+
+attnhub.integrations.transformers.register()
+
+SIZES = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 32}
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
+DECODERS = {
+    "gpt2": {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},
+    "llama": GROUPED,
+    "gemma2": GROUPED | {"sliding_window": 4, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 6},
+    "gpt_oss": GROUPED | EXPERTS | {"sliding_window": 4},
+    "llama4_text": GROUPED
+    | EXPERTS
+    | {"attention_chunk_size": 4, "no_rope_layers": [1, 0], "intermediate_size_mlp": 32},
+}
+OTHERS = {
+    "bert": {"intermediate_size": 32},
+    "modernbert": {"intermediate_size": 32, "local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
+    "vit": {"intermediate_size": 32, "image_size": 12, "patch_size": 4},
+    "bart": {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32},
+}
+CONFIGS = DECODERS | OTHERS
+
+IDS = torch.randint(2, 50, (2, 11), generator=torch.Generator().manual_seed(0))
+PADDING = {
+    "none": None,
+    "ones": torch.ones(2, 11, dtype=torch.long),
+    "left": (torch.arange(11) >= torch.tensor([[3], [0]])).long(),
+    "right": (torch.arange(11) < torch.tensor([[11], [6]])).long(),
+}
+DOCUMENTS = [0, 5, 6, 11]
+POSITIONS = torch.tensor([[0, 1, 2, 3, 4, 0, 0, 1, 2, 3, 4]])
+
+
+def build(name, implementation="attnhub", **changes):
+    """The same weights whatever the implementation, and large enough that attention is far from uniform."""
+    settings = copy.deepcopy(SIZES | TOKENS | {"initializer_range": 0.3} | CONFIGS.get(name, {}) | changes)
+    torch.manual_seed(0)
+    auto = AutoModelForCausalLM if name in DECODERS else AutoModel
+    return auto.from_config(AutoConfig.for_model(name, **settings), attn_implementation=implementation).eval()
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4 * max(expected.abs().max().item(), 1))
+
+
+def assert_like_eager(name, run):
+    """Compares `run(model)` and its gradients."""
+    found = []
+    for implementation in ("attnhub", "eager"):
+        model = build(name, implementation)
+        result = run(model)
+        (result * torch.randn(result.shape, generator=torch.Generator().manual_seed(1))).sum().backward()
+        found.append([result, *(weight.grad for weight in model.parameters() if weight.grad is not None)])
+    for actual, expected in zip(*found, strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.fixture
+def features(monkeypatch):
+    """What each layer's call asks of a backend."""
+    seen = []
+
+    def spy(spec, q, k, v):
+        seen.append(set(attnhub.explain(spec, q, k, v).problem.features) - {"grouped_heads", "softcap"})
+        return attnhub.attention(spec, q, k, v)
+
+    monkeypatch.setattr(hooks, "attention", spy)
+    return seen
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+@pytest.mark.parametrize("name", [*DECODERS, "bert", "modernbert"])
+def test_outputs_and_gradients_match_eager(name, padding):
+    keep = PADDING[padding]
+    assert_like_eager(name, lambda model: model(IDS, attention_mask=keep)[0][... if keep is None else keep.bool()])
+
+
+def test_vit_matches_eager():
+    pixels = torch.randn(2, 3, 12, 12, generator=torch.Generator().manual_seed(0))
+    assert_like_eager("vit", lambda model: model(pixels)[0])
+
+
+@pytest.mark.parametrize("padding", ["none", "right"])
+def test_cross_attention_matches_eager(padding):
+    assert_like_eager("bart", lambda model: model(IDS, PADDING[padding], decoder_input_ids=IDS[:, :4])[0])
+
+
+def test_gradient_checkpointing_matches_eager():
+    def run(model):
+        model.gradient_checkpointing_enable()
+        return model.train()(IDS, attention_mask=PADDING["right"], use_cache=False).logits[:, :6]
+
+    assert_like_eager("gpt2", run)
+
+
+@pytest.mark.parametrize(
+    ("name", "offsets"), [("gpt2", False), ("llama", False), ("gemma2", False), ("llama", True), ("gpt_oss", True)]
+)
+def test_packed_documents_match_separate_runs(name, offsets):
+    def run(model):
+        if model.config._attn_implementation == "eager":
+            return torch.cat([model(IDS[:1, a:b]).logits for a, b in itertools.pairwise(DOCUMENTS)], dim=1)
+        given = {f"cu_seq_lens_{side}": torch.tensor(DOCUMENTS, dtype=torch.int32) for side in "qk"}
+        return model(IDS[:1], position_ids=POSITIONS, **(given if offsets else {"use_cache": False})).logits
+
+    assert_like_eager(name, run)
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", DECODERS)
+@torch.no_grad()
+def test_cached_steps_match_one_eager_pass(name, cache, padding):
+    model, keep = build(name), PADDING[padding]
+    past = (
+        transformers.StaticCache(model.config, 16)
+        if cache == "static"
+        else transformers.DynamicCache(config=model.config)
+    )
+    steps = [
+        model(IDS[:, a:b], attention_mask=None if keep is None else keep[:, :b], past_key_values=past).logits
+        for a, b in itertools.pairwise([0, 2, 3, 6, 7, 10, 11])
+    ]
+    valid = ... if keep is None else keep.bool()
+    assert_close(torch.cat(steps, dim=1)[valid], build(name, "eager")(IDS, attention_mask=keep).logits[valid])
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "gemma2", "gpt_oss"])
+def test_generate_gives_eagers_logits(name, cache):
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    actual, expected = (
+        build(name, one).generate(IDS, attention_mask=PADDING["left"], cache_implementation=cache, **options).logits
+        for one in ("attnhub", "eager")
+    )
+    assert_close(torch.stack(actual), torch.stack(expected))
+
+
+@torch.no_grad()
+def test_compiled_model_matches_eager():
+    actual = torch.compile(build("llama", num_hidden_layers=1), backend="eager")(IDS, PADDING["right"]).logits
+    assert_close(actual, build("llama", "eager", num_hidden_layers=1)(IDS, PADDING["right"]).logits)
+
+
+@pytest.mark.parametrize("padding", ["none", "ones"])
+@pytest.mark.parametrize(("name", "prefill"), [("llama", [{"causal"}] * 2), ("gemma2", [{"window"}, {"causal"}])])
+def test_plain_prompt_is_a_plain_window_and_a_decoding_step_has_no_mask(name, prefill, padding, features):
+    build(name).generate(IDS, attention_mask=PADDING[padding], max_new_tokens=2)
+    assert features == [*prefill, set(), set()]
+
+
+def test_unpadded_encoder_has_no_mask(features):
+    build("bert")(IDS, attention_mask=PADDING["ones"])
+    assert features == [set(), set()]
+
+
+def test_mask_contents_are_not_read_off_the_cpu():
+    keep, counter = torch.ones(2, 5, dtype=torch.bool, device="meta"), torch.zeros((), dtype=torch.long, device="meta")
+    spec = hooks.describe_mask(2, 1, 8, counter, 0, masking_utils.causal_mask_function, keep).spec
+    assert repr(spec.mask) == "(causal() & key_padding(array[2, 8]))"
+    assert spec.q_offset is not counter
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        masking_utils.sliding_window_overlay(3),
+        masking_utils.sliding_window_bidirectional_mask_function(2),
+        masking_utils.chunked_causal_mask_function(3, torch.tensor([2, 0])),
+        masking_utils.or_masks(masking_utils.causal_mask_function, lambda b, h, q, kv: abs(q - kv) < 3),
+        masking_utils.or_masks(
+            masking_utils.causal_mask_function, masking_utils.packed_sequence_mask_function(IDS % 3)
+        ),
+    ],
+)
+@pytest.mark.parametrize(
+    ("sq", "sk", "q_offset", "kv_offset"), [(7, 7, 0, 0), (1, 4, 8, 5), (3, 8, 4, 1), (2, 3, 0, 0)]
+)
+def test_mask_function_keeps_the_keys_that_transformers_keeps(function, sq, sk, q_offset, kv_offset):
+    given = (2, sq, sk, q_offset, kv_offset, function, PADDING["left"].bool())
+    q, k, v = torch.zeros(2, 1, sq, sk), torch.zeros(2, 1, sk, sk), torch.eye(sk).expand(2, 1, sk, sk)
+    weights, _ = hooks.attend(torch.nn.Module(), q, k, v, hooks.describe_mask(*given))
+    assert torch.equal(weights.transpose(1, 2) > 0, masking_utils.sdpa_mask(*given, allow_is_causal_skip=False))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda b, h, q, kv: (q - kv) % 2 == 0,
+        lambda b, h, q, kv: kv <= q - h,
+        lambda b, h, q, kv: kv != q,
+        lambda b, h, q, kv: kv <= q or kv < 2,
+        lambda b, h, q, kv: torch.logical_not(kv > q),
+        lambda b, h, q, kv: torch.tensor(True),
+        masking_utils.blockwise_overlay(IDS),
+    ],
+)
+def test_other_mask_functions_are_refused(function):
+    with pytest.raises(UnsupportedError, match=r"mask function.*'eager'"):
+        hooks.describe_mask(2, 11, 11, mask_function=function)
+
+
+def test_attention_dropout_is_refused_only_while_training():
+    model = build("gpt2", attn_pdrop=0.1)
+    assert model(IDS).logits.isfinite().all()
+    with pytest.raises(UnsupportedError, match=r"dropout of 0\.1.*attn_pdrop"):
+        model.train()(IDS)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert"])
+def test_output_attentions_is_refused(name):
+    with pytest.raises(UnsupportedError, match=r"output_attentions.*'eager'"):
+        build(name)(IDS, output_attentions=True)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 11, 11), (2, 11, 11)])
+def test_dense_mask_is_refused(shape):
+    with pytest.raises(UnsupportedError, match=r"11, 11\].*2-d padding mask"):
+        build("llama")(IDS, attention_mask=torch.zeros(shape))
+
+
+def test_position_bias_is_refused():
+    with pytest.raises(UnsupportedError, match=r"position bias.*'eager'"):
+        build("t5", d_ff=32, d_kv=8)(IDS, decoder_input_ids=IDS)
+
+
+@pytest.mark.parametrize("keyword", ["indices", "block_indices"])
+def test_sparse_indices_are_refused(keyword):
+    with pytest.raises(UnsupportedError, match=rf"\({keyword}\).*'eager'"):
+        build("llama")(IDS, **{keyword: IDS})
+
+
+@pytest.mark.parametrize(("name", "changes"), [("bloom", {}), ("mpt", {}), ("codegen", {"rotary_dim": 4})])
+def test_model_that_applies_the_mask_itself_is_refused(name, changes):
+    with pytest.raises(UnsupportedError, match=r"mask as a tensor.*'eager'"):
+        build(name, **changes)(IDS)
+
+
+def test_mask_of_another_size_is_refused():
+    x = torch.zeros(1, 1, 5, 8)
+    with pytest.raises(UnsupportedError, match=r"\(4, 4\).*\(5, 5\)"):
+        hooks.attend(torch.nn.Module(), x, x, x, hooks.describe_mask(1, 4, 4))
+
+
+def test_packed_documents_with_cached_keys_are_refused():
+    model = build("llama")
+    past = model(IDS[:1]).past_key_values
+    with pytest.raises(UnsupportedError, match="use_cache=False"):
+        model(IDS[:1], past_key_values=past, cu_seq_lens_q=torch.tensor(DOCUMENTS))
+
+
+def test_missing_extra_names_the_install_command(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(ImportError, match=r"pip install 'attnhub\[transformers\]'"):
+        attnhub.integrations.transformers.register()
