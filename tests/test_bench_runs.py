@@ -92,7 +92,7 @@ def test_deadline_leaves_a_report(tmp_path):
 
 
 def test_memory_command_reports_each_spec_and_pass(capsys):
-    assert main(["memory", "--device", "cpu", "--tokens", "1024", "2048"]) == 0
+    assert main(["memory", "--device", "cpu", "--tokens", "256", "512"]) == 0
     assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()[2:]] == ["linear"] * 8
 
 

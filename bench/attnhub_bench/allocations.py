@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile
 
 from attnhub_bench import torch_private
 from attnhub_bench.inputs import Step
@@ -21,7 +21,7 @@ def extra_bytes(step: Step, device: str) -> int:
         results = step()
         peak = torch.cuda.max_memory_allocated() - before
     else:
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as profiled:
+        with profile(profile_memory=True, use_kineto=True) as profiled:
             results = step()
         peak = max(accumulate(torch_private.allocation_changes(profiled), initial=0))
     return max(peak - sum(result.nbytes for result in results), 0)

@@ -18,7 +18,7 @@ def spin(cycles: int) -> None:
 
 def allocation_changes(profile: Any) -> list[int]:
     """The bytes that each allocation (positive) and release (negative) in a finished profile moved, in order."""
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
 
 

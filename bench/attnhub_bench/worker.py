@@ -92,6 +92,7 @@ def _device_works(device: str) -> bool:
 
 
 def main() -> None:
+    gc.freeze()  # or the collection after each job would walk all of torch
     try:
         serve(Connection(int(sys.argv[1])))
     except (EOFError, ConnectionError):  # the run is over

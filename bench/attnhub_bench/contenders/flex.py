@@ -109,6 +109,8 @@ def _block_mask(inputs: Inputs, block: int) -> Any:
     size = (block, case.page or block)
     partial, full = mods.classify_blocks(keep, inputs, *size)
     # With a list of full blocks it would split the whole pool, not each sequence's own pages.
-    lists = mods.block_list(partial | full if case.page else partial)
-    full_lists = (None, None) if case.page else mods.block_list(full)
-    return BlockMask.from_kv_blocks(*lists, *full_lists, BLOCK_SIZE=size, mask_mod=keep, seq_lengths=(sq, sk))
+    counts, columns = mods.block_list(partial | full if case.page else partial)
+    full_counts, full_columns = (None, None) if case.page else mods.block_list(full)
+    return BlockMask.from_kv_blocks(
+        counts, columns, full_counts, full_columns, BLOCK_SIZE=size, mask_mod=keep, seq_lengths=(sq, sk)
+    )
