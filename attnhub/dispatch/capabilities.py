@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import os
 from collections.abc import Mapping, Sequence, Set
+from typing import Literal
 
 from attnhub.spec.check import MAX_HEAD_SIZE
 from attnhub.spec.problem import FEATURES, Feature, Pass, Problem
@@ -24,6 +25,7 @@ class Capabilities:
         dtypes: of q, k and v.
         features: all that a problem may use; see `Feature`.
         head_sizes: for q and k, and for v.
+        sizes: the values allowed for any other of `Problem`'s sizes, by name: `{"b": range(2**16)}`.
         packages: the modules needed, each with the command that installs it.
         interpreted: for tests: runs only when named, and with ATTNHUB_INTERPRET=1.
     """
@@ -35,6 +37,7 @@ class Capabilities:
     dtypes: Set[str]
     features: Set[Feature] = frozenset()
     head_sizes: Sequence[int] = range(1, MAX_HEAD_SIZE + 1)
+    sizes: Mapping[Literal["b", "sq", "sk", "hq", "hk"], Sequence[int]] = dataclasses.field(default_factory=dict)
     packages: Mapping[str, str] = dataclasses.field(default_factory=dict)
     interpreted: bool = False
 
@@ -67,6 +70,9 @@ class Capabilities:
             reasons.append(f"does not take {problem.dtype}")
         sizes = dict.fromkeys((problem.d, problem.d_v))
         reasons += [f"does not take head size {size}" for size in sizes if size not in self.head_sizes]
+        for name, allowed in self.sizes.items():
+            if (size := getattr(problem, name)) not in allowed:
+                reasons.append(f"does not take {name}={size}, only {allowed}")
         return reasons + [f"does not support {feature}" for feature in sorted(problem.features - self.features)]
 
 
@@ -84,5 +90,5 @@ def interpreting() -> bool:
 def _installed(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # the parent of a dotted name
+    except ImportError:  # from the parent of a dotted name
         return False

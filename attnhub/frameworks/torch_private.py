@@ -10,6 +10,8 @@ __all__ = [
     "any_autocast",
     "cpu_flash",
     "cpu_flash_backward",
+    "cudnn",
+    "cudnn_backward",
     "current_stream",
     "forward_mode",
     "is_plain",
@@ -20,6 +22,8 @@ any_autocast = torch._C._is_any_autocast_enabled
 # The kernels behind scaled_dot_product_attention, which neither returns lse nor takes it back.
 cpu_flash = torch._scaled_dot_product_flash_attention_for_cpu
 cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+cudnn = torch._scaled_dot_product_cudnn_attention
+cudnn_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
 
 
 def current_stream(device_index: int) -> int:

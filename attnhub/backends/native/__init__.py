@@ -2,36 +2,69 @@
 
 from __future__ import annotations
 
+import dataclasses
+import importlib
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from attnhub.plugin import Backend, Backward, Candidate, Capabilities, Forward, Problem, estimate, hookimpl
 
-_TORCH_CPU = Capabilities(
+_CPU = Capabilities(
     frameworks={"torch"},
     platforms={"cpu"},
     dtypes={"float16", "bfloat16", "float32", "float64"},
-    features={"causal", "align_start", "grouped_heads", "lse", "deterministic"},
+    features={"grouped_heads", "lse", "deterministic"},
+)
+# The kernel scales after it masks, so a scale of 0 or less turns a hidden -inf into NaN or +inf.
+_CPU_CAUSAL = dataclasses.replace(_CPU, features={*_CPU.features, "causal", "align_start"})
+_CPU_UNMASKED = dataclasses.replace(_CPU, features={*_CPU.features, "nonpositive_scale"})
+
+# Batch and heads are axes of the grid. cuDNN refuses one key, and has separate kernels for one query.
+_GRID = range(2**16)
+_FROM_TWO = range(2, 2**30 + 1)
+_CUDNN_FORWARD = Capabilities(
+    passes={"forward"},
+    platforms={"cuda"},
+    archs=(80, 86, 89, 90, 100),
+    dtypes={"float16", "bfloat16"},
+    features={"causal", "align_start", "grouped_heads", "lse"},
+    head_sizes=range(8, 129, 8),
+    sizes={"b": _GRID, "hq": _GRID, "sq": _FROM_TWO, "sk": _FROM_TWO},
+)
+# The backward pass scores a last tile's padding as 0, which makes gradients NaN once a row's lse is below -88:
+# https://github.com/pytorch/pytorch/issues/196678, https://github.com/NVIDIA/cudnn-frontend/issues/1072
+_WHOLE_TILES = range(128, 2**30 + 1, 128)
+_CUDNN_BACKWARD = dataclasses.replace(
+    _CUDNN_FORWARD,
+    passes={"backward"},
+    features={"causal", "grouped_heads"},
+    sizes={"b": _GRID, "hq": _GRID, "sq": _WHOLE_TILES, "sk": _WHOLE_TILES},
 )
 
 
 class Native(Backend):
     name = "native"
     api_version = 1
-    capabilities = (_TORCH_CPU,)
+    capabilities = (_CPU_CAUSAL, _CPU_UNMASKED, _CUDNN_FORWARD, _CUDNN_BACKWARD)
 
     def candidates(self, problem: Problem) -> Sequence[Candidate]:
-        return [Candidate(None, estimate(problem, efficiency=0.7))]
+        # Each of cuDNN's blocks serves one head of one sequence, so short ones spend their time starting and ending.
+        fast = problem.device.platform == "cpu" or (problem.sq >= 1024 and problem.keys_per_query >= 1024)
+        return [Candidate(None, estimate(problem, efficiency=0.7 if fast else 0.4))]
 
     def forward(self, problem: Problem, config: Any) -> Forward:
-        from attnhub.backends.native import torch_cpu
-
-        return torch_cpu.bind_forward(problem)
+        forward: Forward = _kernels(problem).bind_forward(problem)
+        return forward
 
     def backward(self, problem: Problem, config: Any) -> Backward:
-        from attnhub.backends.native import torch_cpu
+        backward: Backward = _kernels(problem).bind_backward(problem)
+        return backward
 
-        return torch_cpu.bind_backward(problem)
+
+def _kernels(problem: Problem) -> ModuleType:
+    library = "cpu" if problem.device.platform == "cpu" else "cudnn"
+    return importlib.import_module(f"{__name__}.{problem.framework}_{library}")
 
 
 @hookimpl

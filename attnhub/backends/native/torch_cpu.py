@@ -1,34 +1,47 @@
-"""torch's flash attention kernel for CPUs."""
+"""torch's flash attention kernel for CPUs. It takes [b, h, s, d] views with any outer strides.
+
+On 16-bit inputs, torch 2.11 takes a fast exp that leaves lse about 1e-5 off, and sums dk and dv in 16 bits: over 2^17
+queries in bfloat16 they came out a quarter short. So lse and gradients are computed from float32 copies.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
+from attnhub.backends.native.torch_views import turner
 from attnhub.frameworks.torch_private import cpu_flash, cpu_flash_backward
 from attnhub.plugin import Backward, Forward, Gradients, Problem
 
 
 def bind_forward(problem: Problem) -> Forward:
-    causal, turn = "causal" in problem.features, problem.layout == "bshd"
+    causal, scale, turn = "causal" in problem.features, _scale(problem), turner(problem)
+    with_lse = "lse" in problem.features
+    working = getattr(torch, problem.lse.dtype if with_lse else problem.dtype)
 
-    def forward(q: Tensor, k: Tensor, v: Tensor, arrays: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        q, k, v = (x.transpose(1, 2) if turn else x for x in (q, k, v))
-        out, lse = cpu_flash(q, k, v, 0.0, causal, scale=problem.scale)
-        return (out.transpose(1, 2) if turn else out).contiguous(), lse.contiguous()
+    def forward(q: Tensor, k: Tensor, v: Tensor, arrays: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+        out, lse = cpu_flash(turn(q.to(working)), turn(k.to(working)), turn(v.to(working)), 0.0, causal, scale=scale)
+        # out comes in the order of q's strides, and lse with heads innermost.
+        return turn(out).to(q.dtype).contiguous(), lse.contiguous() if with_lse else None
 
     return forward
 
 
 def bind_backward(problem: Problem) -> Backward:
-    causal, turn = "causal" in problem.features, problem.layout == "bshd"
+    causal, scale, turn = "causal" in problem.features, _scale(problem), turner(problem)
 
     def backward(
-        q: Tensor, k: Tensor, v: Tensor, arrays: Sequence[Tensor], out: Tensor, lse: Tensor, dout: Tensor, _: object
+        q: Tensor, k: Tensor, v: Tensor, arrays: Sequence[Tensor], out: Tensor, lse: Tensor, dout: Tensor, dlse: object
     ) -> Gradients:
-        inputs = (x.transpose(1, 2) if turn else x for x in (dout, q, k, v, out))
-        gradients = cpu_flash_backward(*inputs, lse, 0.0, causal, scale=problem.scale)
-        return Gradients(*(x.transpose(1, 2) if turn else x for x in gradients))
+        inputs = (turn(x.to(lse.dtype)) for x in (dout, q, k, v, out))
+        return Gradients(*(turn(x).to(q.dtype) for x in cpu_flash_backward(*inputs, lse, 0.0, causal, scale=scale)))
 
     return backward
+
+
+def _scale(problem: Problem) -> float:
+    """A positive scale must stay positive in the kernel's precision, since it multiplies the mask's -inf."""
+    least = torch.finfo(getattr(torch, problem.lse.dtype)).tiny
+    return max(problem.scale, least) if problem.scale > 0 else problem.scale

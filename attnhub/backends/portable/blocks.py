@@ -36,7 +36,7 @@ class Blocks:
         step: Callable[[Block, Array, Array, Array | None, State], State],
         state: State,
     ) -> State:
-        """Folds `step(columns, k, v, keep, state)` over the keys that the rows may see. keep is None if they see all."""
+        """Folds `step(columns, k, v, keep, state)` over the keys in the rows' sight. keep is None if they see all."""
         ops, problem = self._ops, self._problem
         if self._schedule is None:
             return state

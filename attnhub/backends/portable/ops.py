@@ -1,4 +1,4 @@
-"""The array operations and loops that a framework supplies. Arrays have four axes: batch, heads, tokens, and one more."""
+"""The operations and loops that a framework supplies. Arrays have four axes: batch, heads, tokens, and one more."""
 
 from __future__ import annotations
 

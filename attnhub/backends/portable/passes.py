@@ -28,7 +28,7 @@ class Passes:
         self._problem, self._ops, self._wide = problem, ops, problem.lse.dtype
         self._tiling = choose_tiling(problem, ops.fixed_shapes)
         host = None if problem.empty else ops.host
-        self._schedule = host and schedule_from_shapes(problem, host, self._tiling)
+        self._schedule = None if host is None else schedule_from_shapes(problem, host, self._tiling)
 
     def forward(self, q: Array, k: Array, v: Array, arrays: Sequence[Array]) -> tuple[Array, Array]:
         problem, ops, (_, queries, keys) = self._problem, self._ops, self._tiling
@@ -130,8 +130,9 @@ class Passes:
     def _finish(self, total: Gradients) -> Gradients:
         problem, ops, (_, queries, keys) = self._problem, self._ops, self._tiling
         dk, dv = (ops.cast(self._leave(x, keys), problem.dtype) for x in (total.dk, total.dv))
-        slot = problem.slots.sinks
-        dsinks = None if slot is None else ops.cast(total[3].reshape(-1), problem.arrays[slot].dtype)
+        slot, dsinks = problem.slots.sinks, total.dsinks
+        if slot is not None and dsinks is not None:
+            dsinks = ops.cast(dsinks.reshape(-1), problem.arrays[slot].dtype)
         return Gradients(self._leave(total.dq, queries), dk, dv, dsinks)
 
     def _scores(self, q: Array, k: Array) -> Array:

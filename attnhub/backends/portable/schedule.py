@@ -15,7 +15,7 @@ _EVERY = _IN_USE & (expr.var("start_high") <= expr.var("tile_start")) & (expr.va
 
 
 class Schedule:
-    """Holds each tile's extremes. No tile counts as full unless `exact` says that `seen` hides all that the call does."""
+    """Holds each tile's extremes. None counts as full unless `seen` is `exact`: it hides all that the call does."""
 
     def __init__(self, seen: Visibility, *, exact: bool = True) -> None:
         self._seen = seen
@@ -65,7 +65,7 @@ def schedule_from_shapes(problem: Problem, host: Ops, tiling: Tiling) -> Schedul
     if problem.layout == "packed" and not slides:
         unknown |= {"i", "j"}
     mask = expr.TRUE if problem.mask is None else problem.mask
-    whole = problem.sequences._make((expr.ZERO, expr.lift(problem.sq), expr.ZERO, expr.lift(problem.sk), expr.FALSE))
+    whole = type(problem.sequences)(expr.ZERO, expr.lift(problem.sq), expr.ZERO, expr.lift(problem.sk), expr.FALSE)
     loose = dataclasses.replace(problem, layout="bshd", b=1, sequences=whole, mask=_loosen(mask, unknown))
     exact = loose.mask is mask and problem.sequences.faulty is expr.FALSE
     return Schedule(Visibility(loose, host, tiling._replace(batch=Axis(1, 1)), ()), exact=exact)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
@@ -60,7 +61,8 @@ class TorchOps:
         return x @ y
 
     def exp(self, x: Tensor) -> Tensor:
-        return x.exp_()
+        # torch 2.11 on an AMD EPYC: exp takes 3 times as long as exp2, 6 times with -inf and 18 where it underflows.
+        return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu else x.exp_()
 
     def tanh(self, x: Tensor) -> Tensor:
         return x.tanh_()

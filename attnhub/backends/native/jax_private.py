@@ -1,0 +1,40 @@
+"""JAX's private cuDNN primitives. Its public attention rounds lse to 16 bits and cannot be handed one back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax._src.cudnn import fused_attention_stablehlo as fused
+
+
+def cudnn(q: Array, k: Array, v: Array, *, layout: str, causal: bool, scale: float) -> list[Array]:
+    """out and lse."""
+    primitive, options = fused._dot_product_attention_fwd_p_wrapper, _options(layout, causal, scale)
+    return list(primitive.bind(q, k, v, *_unused(q), **options, is_training=True))
+
+
+def cudnn_backward(
+    q: Array, k: Array, v: Array, out: Array, lse: Array, dout: Array, *, layout: str, causal: bool, scale: float
+) -> list[Array]:
+    """dq, dk and dv."""
+    primitive, options = fused._dot_product_attention_bwd_p_wrapper, _options(layout, causal, scale)
+    return list(primitive.bind(q, k, v, *_unused(q), lse, out, dout, **options))
+
+
+def _unused(q: Array) -> list[Array]:
+    """The bias, two lengths, two offsets and two page tables."""
+    return [jnp.zeros(0, q.dtype)] * 7
+
+
+def _options(layout: str, causal: bool, scale: float) -> dict[str, Any]:
+    return {
+        "scale": scale,
+        "seed": 0,
+        "dropout_rate": 0.0,
+        "variadic_args": (False, False),  # neither a bias nor its gradient
+        "mask_type": fused.MaskType.CAUSAL if causal else fused.MaskType.NO_MASK,
+        "layout": (fused.AttentionLayout.BTNH if layout == "bshd" else fused.AttentionLayout.BNTH).value,
+        "sliding_window_length": None,
+    }
