@@ -1,7 +1,9 @@
 """One attention call for torch and JAX, run by whichever kernel is fastest for it."""
 
+# A subpackage's first import binds its name here. That happens now, so that it cannot later hide `backends()`.
+from attnhub import backends as _backends  # noqa: F401
 from attnhub import masks
-from attnhub.api import attention, attention_backward, explain
+from attnhub.api import attention, attention_backward, explain, tune
 from attnhub.dispatch.naming import use
 from attnhub.dispatch.registry import backends, hookimpl
 from attnhub.errors import SpecError, UnsupportedError
@@ -21,6 +23,7 @@ __all__ = [
     "explain",
     "hookimpl",
     "masks",
+    "tune",
     "use",
 ]
 

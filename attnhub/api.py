@@ -63,5 +63,27 @@ def explain(spec: Spec, q: A, k: A, v: A, *, return_lse: bool = False, backend: 
     return report(problem, named(backend), copied)
 
 
+def tune(
+    spec: Spec, q: A, k: A, v: A, *, return_lse: bool = False, backward: bool = True, backend: str | None = None
+) -> Report:
+    """Times every candidate for this call on q's device, and remembers the results for this and later processes.
+
+    It runs on random arrays of its own, and reads only the shapes and dtypes of q, k and v. A candidate whose answer is
+    wrong is not chosen afterwards. Functions that JAX has already traced keep the choice that they made.
+
+    Args:
+        return_lse: as the call will be made.
+        backward: also tune for training. False saves two thirds of the time.
+        backend: times only this backend's candidates.
+
+    Returns:
+        What `explain` now says.
+    """
+    if type(spec) is not Spec:
+        _not_a_spec(spec)
+    framework_of(q).tune(spec, q, k, v, bool(return_lse), named(backend), bool(backward))
+    return explain(spec, q, k, v, return_lse=return_lse, backend=backend)
+
+
 def _not_a_spec(spec: object) -> NoReturn:
     raise SpecError(f"The first argument must be an attnhub.Spec, such as Spec(), got {brief(spec)}.")

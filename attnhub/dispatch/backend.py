@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from attnhub.dispatch.capabilities import Capabilities
@@ -49,10 +50,16 @@ class Backend(abc.ABC):
     api_version: int  # the `API_VERSION` that the backend was written for, as a literal
     capabilities: Sequence[Capabilities]
     approximate: bool = False  # runs only when named
+    version: str = "1"  # change it when the kernels change: users' tuning results for another version are not used
+    measurements: Sequence[Path] = ()  # files of shipped measurements
 
     def candidates(self, problem: Problem) -> Sequence[Candidate]:
         """The configurations worth timing for `problem.which` pass: at least one."""
         return [Candidate(None, estimate(problem, efficiency=0.3))]
+
+    def compiles_per_shape(self, problem: Problem, config: Any) -> bool:
+        """Whether every new length or batch size compiles again. If so, it is avoided for calls whose lengths vary."""
+        return False
 
     @abc.abstractmethod
     def forward(self, problem: Problem, config: Any) -> Forward: ...
@@ -63,6 +70,6 @@ class Backend(abc.ABC):
 
 def estimate(problem: Problem, efficiency: float) -> float:
     """Microseconds for a kernel that reaches this share of the device's limits. Good for ranking, and no more."""
-    # Per multiprocessor of an H100, in FLOPs and bytes a microsecond; per core of a CPU, roughly.
-    flops, bandwidth = (5e4, 5e3) if problem.device.platform == "cpu" else (6e6, 2.3e4)
-    return max(problem.flops / flops, problem.bytes_moved / bandwidth) / (problem.device.cores * efficiency)
+    # Per multiprocessor of an H100, in FLOPs and bytes a microsecond; per core of a CPU, roughly. Then an empty call.
+    flops, bandwidth, launch = (5e4, 5e3, 15.0) if problem.device.platform == "cpu" else (6e6, 2.3e4, 2.5)
+    return (launch + max(problem.flops / flops, problem.bytes_moved / bandwidth) / problem.device.cores) / efficiency

@@ -8,10 +8,13 @@ import os
 from collections.abc import Iterator
 
 from attnhub.dispatch.backend import Backend
+from attnhub.dispatch.os_private import variable_probe
 from attnhub.dispatch.registry import registry
 from attnhub.errors import SpecError, UnsupportedError
 
 _in_use: contextvars.ContextVar[str | None] = contextvars.ContextVar("attnhub_backend", default=None)
+_VARIABLE = "ATTNHUB_BACKEND"
+_variable_is_set = variable_probe(_VARIABLE)
 
 
 @contextlib.contextmanager
@@ -27,7 +30,9 @@ def use(name: str) -> Iterator[None]:
 
 def named(argument: str | None) -> str | None:
     """The argument, else the innermost `use`, else ATTNHUB_BACKEND."""
-    return argument if argument is not None else _in_use.get() or os.environ.get("ATTNHUB_BACKEND") or None
+    if argument is None:
+        return _in_use.get() or (os.environ.get(_VARIABLE) if _variable_is_set() else None)
+    return argument if type(argument) is str else find(argument).name
 
 
 def find(name: str) -> Backend:

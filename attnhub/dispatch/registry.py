@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.metadata
+import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,7 +17,7 @@ from attnhub.dispatch.backend import API_VERSION, Backend
 from attnhub.dispatch.capabilities import Capabilities
 
 hookimpl = pluggy.HookimplMarker("attnhub")
-_BUILT_IN = ("triton", "native", "portable")
+BUILT_IN = ("triton", "native", "portable")
 
 
 class _Hooks:
@@ -34,7 +35,7 @@ class Registry(NamedTuple):
 @functools.cache
 def registry() -> Registry:
     found = Registry({}, {})
-    for name in _BUILT_IN:
+    for name in BUILT_IN:
         _add(found, importlib.import_module(f"attnhub.backends.{name}"))
     for entry in sorted(importlib.metadata.entry_points(group="attnhub"), key=lambda entry: (entry.name, entry.value)):
         _add_or_report(found, entry.name, entry.load)
@@ -49,7 +50,8 @@ def backends() -> Mapping[str, Sequence[Capabilities] | str]:
     listed: dict[str, Sequence[Capabilities] | str] = {}
     for name, backend in registry().backends.items():
         missing = [declared.missing_packages() for declared in backend.capabilities]
-        listed[name] = "; ".join(min(missing, key=len)) or tuple(backend.capabilities)
+        fewest = min(missing, key=len)
+        listed[name] = "; ".join(fewest) or tuple(backend.capabilities)
     return listed | registry().failures
 
 
@@ -89,3 +91,8 @@ def _validate(backend: object) -> None:
     declared = backend.capabilities
     if not isinstance(declared, Sequence) or not declared or not all(isinstance(one, Capabilities) for one in declared):
         raise TypeError(f"the capabilities of {backend.name!r} must be a list of one or more Capabilities")
+    files = backend.measurements
+    if not isinstance(files, Sequence) or not all(isinstance(path, os.PathLike) for path in files):
+        raise TypeError(f"the measurements of {backend.name!r} must be a list of pathlib.Path, got {files!r}")
+    if not isinstance(backend.version, str):
+        raise TypeError(f"the version of {backend.name!r} must be a string, got {backend.version!r}")

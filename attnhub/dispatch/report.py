@@ -5,11 +5,20 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
-from attnhub.dispatch.choice import Choice, choose, rejections
+from attnhub.dispatch.choice import Choice, Ranking, rank
 from attnhub.dispatch.naming import find
+from attnhub.dispatch.offers import rejections
 from attnhub.dispatch.registry import registry
 from attnhub.spec.check import for_backward
 from attnhub.spec.problem import Pass, Problem
+
+_BASES = {
+    ("tuned", True): "tuned on this machine",
+    ("tuned", False): "from similar calls tuned on this machine",
+    ("shipped", True): "a shipped measurement",
+    ("shipped", False): "from shipped measurements of similar calls",
+    ("estimate", False): "estimate",
+}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -18,15 +27,20 @@ class Report:
 
     Attributes:
         problem: the call as it was read.
-        choices: for each pass that can run, the backend, its configuration, the expected time and its basis.
+        rankings: for each pass that some backend supports, its candidates, and those left out for wrong answers.
         rejected: every reason against each backend that cannot run both passes.
         copied: the inputs that are copied first, because their strides or alignment do not suit the hardware.
     """
 
     problem: Problem
-    choices: Mapping[Pass, Choice]
+    rankings: Mapping[Pass, Ranking]
     rejected: Mapping[str, list[str]]
     copied: tuple[str, ...]
+
+    @property
+    def choices(self) -> dict[Pass, Choice]:
+        """For each pass that can run, the backend, its configuration, the expected time and its basis."""
+        return {which: ranking.choices[0] for which, ranking in self.rankings.items() if ranking.choices}
 
     @property
     def forward(self) -> str | None:
@@ -37,6 +51,9 @@ class Report:
         return self.choices["backward"].backend.name if "backward" in self.choices else None
 
     def __repr__(self) -> str:
+        return self.text()
+
+    def text(self, *, all_candidates: bool = False) -> str:
         p = self.problem
         sizes = " ".join(f"{name}={getattr(p, name)}" for name in ("b", "sq", "sk", "hq", "hk", "d", "d_v"))
         rows = [("call", f"{p.layout} {p.dtype} {sizes}, from {p.framework} on {p.device.name or p.device.platform}")]
@@ -44,9 +61,11 @@ class Report:
             rows.append(("uses", ", ".join(sorted(p.features))))
         if self.copied:
             rows.append(("copies", f"{', '.join(self.copied)}: the strides or alignment do not suit the hardware"))
-        for which, choice in self.choices.items():
-            config = "" if choice.config is None else f" {choice.config}"
-            rows.append((which, f"{choice.backend.name}{config}, about {choice.microseconds:.0f} us ({choice.basis})"))
+        for which, (choices, wrong) in self.rankings.items():
+            for place, choice in enumerate(choices if all_candidates else choices[:1]):
+                expected = f"about {choice.microseconds:.0f} us ({_BASES[choice.basis, choice.exact]})"
+                rows.append(("" if place else which, f"{choice.label}, {expected}"))
+            rows += [("wrong", f"{label}: its {which} pass gave a wrong answer when tuned") for label in wrong]
         rows += [("rejected", f"{name}: {'; '.join(reasons)}") for name, reasons in self.rejected.items()]
         return "\n".join(f"{label:9}{text}" for label, text in rows)
 
@@ -55,8 +74,8 @@ def report(problem: Problem, name: str | None, copied: tuple[str, ...]) -> Repor
     asked = list(registry().backends) if name is None else [find(name).name]
     passes = (problem, for_backward(problem, dlse=False))
     forward, backward = against = [rejections(one, name) for one in passes]
-    choices = {
-        one.which: choose(one, name)
+    rankings = {
+        one.which: rank(one, name)
         for one, reasons in zip(passes, against, strict=True)
         if not all(reasons[backend] for backend in asked)
     }
@@ -65,4 +84,4 @@ def report(problem: Problem, name: str | None, copied: tuple[str, ...]) -> Repor
         for backend, reasons in forward.items()
         if reasons or backward[backend]
     }
-    return Report(problem, choices, rejected | {name: [why] for name, why in registry().failures.items()}, copied)
+    return Report(problem, rankings, rejected | {name: [why] for name, why in registry().failures.items()}, copied)

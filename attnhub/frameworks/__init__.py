@@ -8,7 +8,7 @@ from typing import Protocol
 
 from attnhub.dispatch.backend import Gradients
 from attnhub.errors import SpecError
-from attnhub.spec.problem import Problem
+from attnhub.spec.problem import Device, Problem
 from attnhub.spec.record import Array
 from attnhub.spec.spec import Spec
 
@@ -26,6 +26,12 @@ class Framework(Protocol):
 
     def describe(self, spec: Spec, q: Array, k: Array, v: Array, lse: bool) -> tuple[Problem, tuple[str, ...]]:
         """The checked call, and the names of the inputs that it would copy."""
+
+    def tune(self, spec: Spec, q: Array, k: Array, v: Array, lse: bool, name: str | None, backward: bool) -> None:
+        """Measures the call's candidates, and forgets the choices made so far."""
+
+    def devices(self) -> list[Device]:
+        """Those that the framework can use here."""
 
 
 _by_type: dict[type, Framework] = {}

@@ -14,11 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from attnhub.dispatch import tuning
 from attnhub.dispatch.backend import Gradients
-from attnhub.dispatch.call import CallCache, bind_backward, bind_forward
+from attnhub.dispatch.bounded import BoundedCache
+from attnhub.dispatch.call import bind_backward, bind_forward
 from attnhub.dispatch.capabilities import interpreting
-from attnhub.dispatch.choice import eligible
+from attnhub.dispatch.offers import eligible
 from attnhub.errors import SpecError, UnsupportedError
+from attnhub.frameworks.jax_rig import JaxRig
 from attnhub.spec.check import Context, check, check_residuals, for_backward, refuse_gradients
 from attnhub.spec.problem import ArrayInfo, Device, Problem
 from attnhub.spec.record import Array
@@ -28,7 +31,8 @@ from attnhub.spec.spec import Spec
 # The values of jax_default_matmul_precision under which XLA itself multiplies float32 as tf32 on a GPU.
 _TF32 = (None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32")
 
-_calls: CallCache[tuple[Problem, Callable[..., Any]]] = CallCache(128)
+_calls: BoundedCache[tuple[Problem, Callable[..., Any]]] = BoundedCache(128)
+_backward_calls: BoundedCache[Callable[..., Any]] = BoundedCache(64)
 
 
 def attention(spec: Spec, q: Array, k: Array, v: Array, lse: bool, name: str | None) -> Any:
@@ -39,7 +43,8 @@ def attention(spec: Spec, q: Array, k: Array, v: Array, lse: bool, name: str | N
     if found is None:
         problem = check(spec, _info(q), _info(k), _info(v), [_info(array) for array in arrays], context)
         eligible(problem, name)
-        found = _calls.add(key, (problem, jax.jit(_differentiable(problem, name))))
+        tune_first = _tuner(problem, name, q, arrays)
+        found = _calls.add(key, (problem, jax.jit(_differentiable(problem, name, tune_first))))
     problem, function = found
     _check_contents(problem, arrays)
     return function(q, k, v, arrays)
@@ -51,7 +56,9 @@ def backward(spec: Spec, q: Array, k: Array, v: Array, residuals: dict[str, Arra
     check_residuals(problem, {label: _info(x) for label, x in given.items()})
     q, k, v, *arrays = _arrays(spec, q=q, k=k, v=v)
     _check_contents(problem, arrays)
-    run = jax.jit(_opaque(bind_backward(for_backward(problem, dlse="dlse" in given), name)))
+    problem = for_backward(problem, dlse="dlse" in given)
+    key = (problem, name, interpreting())
+    run = _backward_calls.get(key) or _backward_calls.add(key, jax.jit(_opaque(bind_backward(problem, name))))
     return Gradients(*run(q, k, v, arrays, given["out"], given["lse"], given["dout"], given.get("dlse")))
 
 
@@ -60,16 +67,42 @@ def describe(spec: Spec, q: Array, k: Array, v: Array, lse: bool) -> tuple[Probl
     return check(spec, q_info, k_info, v_info, arrays, _context(q, lse)), ()
 
 
-def _differentiable(problem: Problem, name: str | None) -> Callable[..., Any]:
+def tune(spec: Spec, q: Array, k: Array, v: Array, lse: bool, name: str | None, backward: bool) -> None:
+    problem, _ = describe(spec, q, k, v, lse)
+    arrays = _arrays(spec)
+    if _traced(arrays):
+        raise SpecError("tune needs the contents of the spec's arrays, and these are traced. Call it outside jax.jit.")
+    _check_contents(problem, arrays)
+    try:
+        tuning.tune(problem, arrays, name, JaxRig(_placement(q)), backward=backward)
+    finally:
+        _calls.clear()
+        _backward_calls.clear()
+
+
+def devices() -> list[Device]:
+    return [_device(device) for device in jax.local_devices()]
+
+
+def _tuner(problem: Problem, name: str | None, q: Array, arrays: Sequence[Array]) -> Callable[..., None]:
+    """What ATTNHUB_TUNE asks for ahead of a choice. Only the trace shows whether the call is differentiated."""
+    if not tuning.on_first_use() or _traced(arrays):
+        return lambda training: None
+    return functools.partial(tuning.tune_if_new, problem, jax.device_get(arrays), name, JaxRig(_placement(q)))
+
+
+def _differentiable(problem: Problem, name: str | None, tune_first: Callable[..., None]) -> Callable[..., Any]:
     def results(out: Array, lse: Array | None) -> tuple[Array, Array | None]:
         return out, lse if "lse" in problem.features else None
 
     @jax.custom_vjp
     def attention(q: Array, k: Array, v: Array, arrays: Sequence[Array]) -> tuple[Array, Array | None]:
+        tune_first(training=False)
         return results(*bind_forward(problem, name, training=False)(q, k, v, arrays))
 
     def forward(q: CustomVJPPrimal, k: CustomVJPPrimal, v: CustomVJPPrimal, arrays: Sequence[CustomVJPPrimal]) -> Any:
         refuse_gradients(problem, [array.perturbed for array in arrays])
+        tune_first(training=True)
         inputs = (q.value, k.value, v.value, [array.value for array in arrays])
         with_lse = dataclasses.replace(problem, features=problem.features | {"lse"})
         out, lse = _opaque(bind_forward(with_lse, name, training=True))(*inputs)
@@ -119,22 +152,28 @@ def _info(x: Array) -> ArrayInfo:
     return ArrayInfo.contiguous(tuple(x.shape), x.dtype.name)
 
 
+def _traced(arrays: Sequence[Array]) -> bool:
+    return any(isinstance(array, jax.core.Tracer) for array in arrays)
+
+
 def _check_contents(problem: Problem, arrays: Sequence[Array]) -> None:
-    if problem.device.platform == "cpu" and not any(isinstance(array, jax.core.Tracer) for array in arrays):
+    if problem.device.platform == "cpu" and not _traced(arrays):
         check_contents(problem, lambda slot: arrays[slot].tolist())
 
 
 def _context(q: Array, lse: bool) -> Context:
     flags = os.environ.get("XLA_FLAGS", "")
     deterministic = re.search(r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(=true|=1)?(\s|$)", flags, re.I)
-    if isinstance(q, jax.core.Tracer):
-        default = jax.config.jax_default_device
-        placed = jax.local_devices(backend=default)[0] if default is None or isinstance(default, str) else default
-    else:
-        placed = min(q.devices(), key=lambda device: device.id)
-    device = _device(placed)
+    device = _device(_placement(q))
     tf32 = device.platform in ("cuda", "rocm") and jax.config.jax_default_matmul_precision in _TF32
     return Context("jax", device, lse, deterministic is not None, tf32)
+
+
+def _placement(q: Array) -> Any:
+    if not isinstance(q, jax.core.Tracer):
+        return min(q.devices(), key=lambda device: device.id)
+    default = jax.config.jax_default_device
+    return jax.local_devices(backend=default)[0] if default is None or isinstance(default, str) else default
 
 
 @functools.cache

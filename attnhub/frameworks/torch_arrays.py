@@ -19,7 +19,7 @@ from attnhub.spec.spec import Spec
 
 def signature(x: Tensor) -> tuple[Any, ...]:
     """All that a bound call assumes of a tensor."""
-    return type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15
+    return type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.requires_grad
 
 
 def tf32(q: Tensor) -> bool:
@@ -29,7 +29,7 @@ def tf32(q: Tensor) -> bool:
 def describe(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool) -> tuple[Problem, tuple[str, ...]]:
     inputs = {"q": q, "k": k, "v": v}
     check_tensors(inputs | {f"spec.arrays[{slot}]": array for slot, array in enumerate(spec.arrays)}, q.device)
-    context = Context("torch", _device(q.device), lse, torch.are_deterministic_algorithms_enabled(), tf32(q))
+    context = Context("torch", device_of(q.device), lse, torch.are_deterministic_algorithms_enabled(), tf32(q))
     q_info, k_info, v_info = map(info_when_readable, (q, k, v))
     problem = check(spec, q_info, k_info, v_info, [info(array) for array in spec.arrays], context)
     return problem, tuple(name for name, x in inputs.items() if not readable(x))
@@ -77,7 +77,7 @@ def make_contiguous(x: Tensor) -> Tensor:
 
 
 @functools.cache
-def _device(device: torch.device) -> Device:
+def device_of(device: torch.device) -> Device:
     if device.type != "cuda":
         return Device(device.type, cores=torch.get_num_threads() if device.type == "cpu" else 1)
     gpu = torch.cuda.get_device_properties(device)

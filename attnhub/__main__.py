@@ -1,0 +1,5 @@
+import sys
+
+from attnhub.cli import main
+
+sys.exit(main())

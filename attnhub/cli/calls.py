@@ -1,0 +1,103 @@
+"""`attnhub explain` and `attnhub tune`: a call described by options."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import attnhub
+from attnhub.cli.options import positive
+from attnhub.dispatch.report import Report
+from attnhub.errors import SpecError
+from attnhub.spec.arguments import FLOAT_DTYPES
+from attnhub.spec.check import MAX_SEQUENCES, MAX_TOKENS
+
+Action = Callable[..., Report]
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add, size = parser.add_argument, positive(int)
+    add("--b", type=size, default=1, help="sequences (default: 1)")
+    add("--sq", type=size, required=True, help="queries in each")
+    add("--sk", type=size, help="keys in each (default: sq)")
+    add("--hq", type=size, required=True, help="query heads")
+    add("--hk", type=size, help="key heads (default: hq)")
+    add("--d", type=size, required=True, help="head size")
+    add("--dv", type=size, help="v's head size (default: d)")
+    add("--dtype", choices=FLOAT_DTYPES, default="bfloat16", help="(default: bfloat16)")
+    add("--packed", action="store_true", help="the sequences lie end to end")
+    mask = parser.add_mutually_exclusive_group().add_argument
+    mask("--causal", action="store_true")
+    mask("--sliding-window", type=size, metavar="SIZE")
+    add("--align", choices=("start", "end"), help="needed for a mask when sq != sk")
+    add("--softcap", type=float)
+    add("--sinks", action="store_true")
+    add("--deterministic", action="store_true")
+    add("--return-lse", action="store_true")
+    add("--backend", metavar="NAME")
+    add("--framework", choices=("torch", "jax"), help="(default: torch if it is installed)")
+    add("--cpu", action="store_true", help="even if there is an accelerator")
+
+
+def explain(args: argparse.Namespace) -> str:
+    return _run(attnhub.explain, args).text(all_candidates=args.all)
+
+
+def tune(args: argparse.Namespace) -> str:
+    return _run(functools.partial(attnhub.tune, backward=not args.forward_only), args).text(all_candidates=True)
+
+
+def _run(action: Action, args: argparse.Namespace) -> Report:
+    """Neither action reads q, k or v, so they get no memory."""
+    sk, hk = args.sk or args.sq, args.hk or args.hq
+    if (
+        args.b > MAX_SEQUENCES
+        or args.b * max(args.sq, sk) > MAX_TOKENS
+        or max(args.hq, hk, args.d, args.dv or 0) > 2**16
+    ):
+        raise SpecError("The sizes are too large: the limits are 2^24 sequences, 2^30 tokens and 2^16 heads.")
+    shapes = [
+        (*((args.b * tokens,) if args.packed else (args.b, tokens)), heads, size)
+        for tokens, heads, size in ((args.sq, args.hq, args.d), (sk, hk, args.d), (sk, hk, args.dv or args.d))
+    ]
+    action = functools.partial(action, return_lse=args.return_lse, backend=args.backend)
+    framework = args.framework or ("torch" if importlib.util.find_spec("torch") else "jax")
+    return (_from_torch if framework == "torch" else _from_jax)(action, args, shapes)
+
+
+def _spec(args: argparse.Namespace, convert: Callable[[Any], Any]) -> attnhub.Spec:
+    def offsets(length: int) -> Any:
+        return convert(np.arange(args.b + 1, dtype=np.int32) * length)
+
+    mask = attnhub.masks.causal() if args.causal else None
+    return attnhub.Spec(
+        layout=attnhub.Packed(offsets(args.sq), args.sk and offsets(args.sk)) if args.packed else "bshd",
+        mask=attnhub.masks.sliding_window(args.sliding_window) if args.sliding_window else mask,
+        align=args.align,
+        softcap=args.softcap,
+        sinks=convert(np.zeros(args.hq, np.float32)) if args.sinks else None,
+        deterministic=args.deterministic,
+    )
+
+
+def _from_torch(action: Action, args: argparse.Namespace, shapes: list[tuple[int, ...]]) -> Report:
+    import torch
+
+    device = None if args.cpu else torch.accelerator.current_accelerator(check_available=True)
+    arrays = [torch.empty(shape[-1], dtype=getattr(torch, args.dtype), device=device).expand(shape) for shape in shapes]
+    return action(_spec(args, lambda array: torch.as_tensor(array, device=device)), *arrays)
+
+
+def _from_jax(action: Action, args: argparse.Namespace, shapes: list[tuple[int, ...]]) -> Report:
+    import jax
+
+    spec, reports = _spec(args, np.asarray), []
+    with jax.enable_x64(args.dtype == "float64"), jax.default_device(jax.devices("cpu" if args.cpu else None)[0]):
+        abstract = [jax.ShapeDtypeStruct(shape, args.dtype) for shape in shapes]  # type: ignore[no-untyped-call]
+        jax.eval_shape(lambda *arrays: reports.append(action(spec, *arrays)), *abstract)
+    return reports[0]

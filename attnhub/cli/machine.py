@@ -1,0 +1,107 @@
+"""`attnhub info` and `attnhub cache`: what this machine has."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import importlib
+import importlib.util
+import platform
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from attnhub.dispatch import measurement, store
+from attnhub.dispatch.capabilities import Capabilities
+from attnhub.dispatch.registry import backends
+from attnhub.dispatch.shipped import measurements_for
+from attnhub.dispatch.versions import installed_version
+from attnhub.spec.problem import FEATURES, Device
+
+_LIBRARIES = ("attnhub", "torch", "jax", "triton", "jax-triton")
+
+
+def info(_: argparse.Namespace) -> str:
+    versions = [f"{name} {installed_version(name) or 'not installed'}" for name in _LIBRARIES]
+    lines = ["libraries", f"  python {platform.python_version()}, {', '.join(versions)}", "devices"]
+    for framework in filter(importlib.util.find_spec, ("torch", "jax")):
+        devices = importlib.import_module(f"attnhub.frameworks.{framework}").devices()
+        for device, count in collections.Counter(map(measurement.model_of, devices)).items():
+            shipped = [f"{len(found)} from {found[0].device.name}" for found in measurements_for(device)]
+            lines.append(
+                f"  {framework}: {count} x {_named(device)}; shipped measurements: {', '.join(shipped) or 'none'}"
+            )
+    lines.append("backends")
+    for name, declared in backends().items():
+        lines.append(f"  {name}")
+        described = [f"unavailable: {declared}"] if isinstance(declared, str) else map(_summary, declared)
+        lines += [f"    {text}" for text in described]
+    return "\n".join(lines)
+
+
+def cache(args: argparse.Namespace) -> str:
+    if args.clear_tuning:
+        count = len(store.files())
+        store.clear()
+        return f"Deleted {count} file{'s' * (count != 1)} of tuning results from {store.folder()}"
+    results = [f"  {line}" for path in store.files() for line in _tuning_results(path)]
+    return "\n".join([f"tuning results in {store.folder()}", *(results or ["  none"]), *_compiled_kernels()])
+
+
+def _tuning_results(path: Path) -> Iterator[str]:
+    try:
+        measurements, skipped = measurement.read(path)
+    except OSError as error:
+        yield f"{path.name}: cannot be read: {error.strerror}"
+        return
+    groups = collections.defaultdict(list)
+    for one in measurements:
+        libraries = [f"{name} {version}" for name, version in one.versions.items() if not name.startswith("backend:")]
+        groups[f"{_named(one.device)} with {', '.join(libraries)}"].append(one)
+    for key, group in groups.items():
+        yield f"{path.name}: {len({one.profile for one in group})} passes tuned on {key}"
+        if wrong := sorted({label for one in group for label in one.wrong}):
+            yield f"{path.name}: wrong answers came from {', '.join(wrong)}"
+    if skipped:
+        yield f"{path.name}: {skipped} lines are damaged or from a later release, and are left as they are"
+
+
+def _compiled_kernels() -> Iterator[str]:
+    if not importlib.util.find_spec("triton"):
+        yield "compiled kernels: none, as Triton is not installed"
+        return
+    folder, sizes = Path(importlib.import_module("triton").knobs.cache.dir), []
+    for path in folder.glob("*/*"):
+        with contextlib.suppress(OSError):  # Another process may be compiling.
+            sizes.append((path.parent, path.stat().st_size))
+    yield f"compiled kernels in {folder}"
+    yield f"  {len({entry for entry, _ in sizes})} entries, {sum(size for _, size in sizes) / 1e6:.1f} MB"
+    yield "  This is Triton's cache, which other programs share. Deleting the folder costs only compile time."
+
+
+def _named(device: Device) -> str:
+    details = ", ".join(filter(None, (device.arch, f"{device.cores} cores")))
+    return f"{device.name or device.platform} ({details})"
+
+
+def _summary(declared: Capabilities) -> str:
+    place = "any device" if declared.platforms is None else "/".join(sorted(declared.platforms))
+    if declared.archs is not None and "cuda" in (declared.platforms or {"cuda"}):
+        place += f" (sm {_numbers(declared.archs)})"
+    passes = " and ".join(sorted(declared.passes, reverse=True))
+    parts = [
+        f"{passes} from {'/'.join(sorted(declared.frameworks))} on {place}",
+        ", ".join(sorted(declared.dtypes)),
+        f"head sizes {_numbers(declared.head_sizes)}",
+        *(f"{name} {_numbers(allowed)}" for name, allowed in declared.sizes.items()),
+        "every feature" if declared.features == FEATURES else ", ".join(sorted(declared.features)) or "no features",
+        *["interpreted"] * declared.interpreted,
+        *declared.missing_packages(),
+    ]
+    return "; ".join(parts)
+
+
+def _numbers(allowed: Sequence[int]) -> str:
+    if isinstance(allowed, range) and len(allowed) > 2:
+        return f"{allowed[0]} to {allowed[-1]}" + (f" by {allowed.step}" if allowed.step != 1 else "")
+    return ", ".join(map(str, allowed))

@@ -1,0 +1,58 @@
+"""Keeps a stream of new lengths on the kernels that are already compiled.
+
+The first few shapes of a call each get the fastest candidate. After those its lengths evidently vary, and a candidate
+that would have to be compiled must be faster by a margin.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from attnhub.dispatch.bounded import BoundedCache
+from attnhub.dispatch.offers import Offer
+from attnhub.spec.problem import Problem
+
+FEW_SHAPES = 8
+
+
+class _Seen(NamedTuple):
+    shapes: set[tuple[int, int, int]]
+    labels: set[str]
+
+
+_seen: BoundedCache[_Seen] = BoundedCache(1024)
+
+
+def record(problem: Problem, label: str) -> None:
+    key = _structure(problem)
+    seen = _seen.get(key) or _seen.add(key, _Seen(set(), set()))
+    seen.labels.add(label)
+    if len(seen.shapes) < FEW_SHAPES:
+        seen.shapes.add(_shape(problem))
+
+
+def handicap(problem: Problem) -> Callable[[str, Offer, float], float]:
+    """Gives a candidate's cost in microseconds, with what compiling it would add."""
+    # A deterministic call's choice may not depend on the calls before it, so its lengths are taken to vary.
+    deterministic = "deterministic" in problem.features
+    seen = None if deterministic else _seen.get(_structure(problem))
+    varied = seen is not None and len(seen.shapes) >= FEW_SHAPES and _shape(problem) not in seen.shapes
+    shuns_plans = (varied or deterministic) and problem.framework != "jax"  # JAX compiles for each shape in any case.
+
+    def cost(label: str, offer: Offer, microseconds: float) -> float:
+        if shuns_plans and offer.backend.compiles_per_shape(problem, offer.config):
+            return 2 * microseconds + 1000  # a plan takes some 100 ms, spread over a model's layers
+        if varied and seen is not None and label not in seen.labels:
+            return 1.15 * microseconds + 10  # within 10 us, the host is the limit
+        return microseconds
+
+    return cost
+
+
+def _structure(p: Problem) -> Hashable:
+    return p.which, p.framework, p.device, p.layout, p.dtype, p.tf32, p.hq, p.hk, p.d, p.d_v, p.mask, p.features
+
+
+def _shape(problem: Problem) -> tuple[int, int, int]:
+    return problem.b, problem.sq, problem.sk

@@ -1,0 +1,151 @@
+"""Runs candidates on arrays of its own: are they right, and how long do they take?"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from attnhub.dispatch.naming import find
+from attnhub.dispatch.offers import Offer, offers
+from attnhub.spec.problem import ArrayInfo, Problem
+from attnhub.spec.record import Array
+
+Operands = tuple[Any, ...]  # the arguments of a Forward or a Backward
+Timer = Callable[[], float]  # takes one sample, in microseconds
+
+# Some ten times what right kernels differ by: this looks for broken kernels, and leaves the last bit to conformance.
+_TOLERANCES = {"bfloat16": 0.06, "float16": 0.02, "tf32": 0.02, "float32": 1e-3, "float64": 1e-8}
+_HOPELESS = 3.0  # times the best
+_ROUNDS = range(3, 16)
+
+
+class Rig(Protocol):
+    """What a trial needs of a framework, on one device."""
+
+    @property
+    def xp(self) -> Any:
+        """The array namespace."""
+
+    def isolated(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which arrays are computed at once, on the device, unseen by autograd or a trace."""
+
+    def normal(self, info: ArrayInfo, deviation: float) -> Array:
+        """A contiguous array, from a generator of the rig's own."""
+
+    def own(self, array: Array) -> Array:
+        """A contiguous array of the same contents, through which the caller's cannot be changed."""
+
+    def widen(self, array: Array) -> Array:
+        """In float32 at least."""
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]: ...
+
+    def timer(self, function: Callable[..., Any], operands: Operands, size: int) -> Timer:
+        """Warms the function up. `size` is the bytes that a call moves."""
+
+
+class Trial:
+    """One pass on random q, k and v. Create and use it within `rig.isolated()`.
+
+    Unless `checked`, the backward pass gets a made-up out and lse, which is quicker and changes no time.
+    """
+
+    def __init__(self, problem: Problem, arrays: Sequence[Array], rig: Rig, *, checked: bool = True) -> None:
+        q, k, v, *others = (
+            ArrayInfo.contiguous(*info[:2]) for info in (problem.q, problem.k, problem.v, *problem.arrays)
+        )
+        problem = problem.with_strides(q, k, v, others)
+        if problem.which == "backward":
+            problem = dataclasses.replace(problem, dout=problem.out.canonical())
+        self.problem, self._rig = problem, rig
+        # Logits of deviation 2 give a few keys most of the weight, so that a fault does not average out.
+        gain = 2 / min(max(abs(problem.scale) * math.sqrt(problem.d), 0.01), 100)
+        inputs = (rig.normal(q, gain), rig.normal(k, 1), rig.normal(v, 1), [rig.own(array) for array in arrays])
+        self._operands: Operands = inputs
+        if problem.which == "backward":
+            if checked:
+                forward = dataclasses.replace(problem, dout=None, features=problem.features | {"lse"})
+                out, lse = _reference(forward, rig)(*inputs)
+            else:
+                out, lse = rig.normal(problem.out, 1), rig.normal(problem.lse, 0.1) + (math.log(problem.sk) + 2)
+            dlse = rig.normal(problem.lse, 1) if "lse_gradient" in problem.features else None
+            self._operands = (*inputs, rig.own(out), rig.own(lse), rig.normal(problem.out, 1), dlse)
+
+    def run(self, function: Callable[..., Any]) -> Any:
+        return self._rig.compile(function)(*self._operands)
+
+    def is_right(self, function: Callable[..., Any]) -> bool:
+        """Whether a bound candidate agrees with the portable backend."""
+        results, wanted = self.run(function), self._wanted
+        if self.problem.which == "forward" and "lse" not in self.problem.features:
+            wanted = wanted[:1]
+        pairs = [(got, want) for got, want in zip((*results, None), wanted, strict=False) if want is not None]
+        if any(got is None or (got.shape, got.dtype) != (want.shape, want.dtype) for got, want in pairs):
+            return False
+        problem, rig = self.problem, self._rig
+        tolerance = max(_TOLERANCES["tf32" if problem.tf32 else problem.dtype], _TOLERANCES[problem.out_dtype])
+        if problem.which == "forward":
+            # lse is a logarithm: its errors are absolute.
+            return _rows_agree(rig, *pairs[0], tolerance, 0.0) and all(
+                _elements_agree(rig, *pair, tolerance) for pair in pairs[1:]
+            )
+        # With one key dq and dk are 0 but for rounding, which goes by the size of the other gradients.
+        floor = 0.02 * max(float(_row_sizes(_finite(rig, want)).mean()) for _, want in pairs[:3])
+        return all(_rows_agree(rig, *pair, tolerance, floor) for pair in pairs)
+
+    def timer(self, function: Callable[..., Any]) -> Timer:
+        return self._rig.timer(function, self._operands, self.problem.bytes_moved)
+
+    @functools.cached_property
+    def _wanted(self) -> Sequence[Array]:
+        return tuple(_reference(self.problem, self._rig)(*self._operands))
+
+
+def race(timers: Mapping[str, Timer], budget_us: float) -> dict[str, float]:
+    """Median times. Candidates take turns, so that a drifting clock favours none, until each has had its budget."""
+    samples: dict[str, list[float]] = {label: [] for label in timers}
+    running = list(timers)
+    for done in range(1, _ROUNDS.stop):
+        for label in running:
+            samples[label].append(timers[label]())
+        best = min(map(min, samples.values()), default=0.0)
+        if done >= _ROUNDS.start and done * best >= budget_us:
+            break
+        # One sample may have met an interruption, unless it was too long for that to matter.
+        running = [
+            label for label in running if min(samples[label]) <= _HOPELESS * best + (budget_us if done == 1 else 0)
+        ]
+    return {label: statistics.median_low(times) for label, times in samples.items()}
+
+
+def _reference(problem: Problem, rig: Rig) -> Callable[..., Any]:
+    offer: Offer = next(iter(offers(problem, [find("portable")]).values()))
+    return rig.compile(offer.bind(problem))
+
+
+def _rows_agree(rig: Rig, got: Array, want: Array, tolerance: float, floor: float) -> bool:
+    """Each row's error is small beside that row and the mean row."""
+    sizes = _row_sizes(_finite(rig, want))
+    errors = _row_sizes(_finite(rig, got) - _finite(rig, want))
+    return _same_specials(rig, got, want) and bool((errors <= tolerance * (sizes + sizes.mean() + floor)).all())
+
+
+def _elements_agree(rig: Rig, got: Array, want: Array, tolerance: float) -> bool:
+    return _same_specials(rig, got, want) and bool((abs(_finite(rig, got) - _finite(rig, want)) <= tolerance).all())
+
+
+def _same_specials(rig: Rig, got: Array, want: Array) -> bool:
+    return all(bool((test(got) == test(want)).all()) for test in (rig.xp.isnan, rig.xp.isposinf, rig.xp.isneginf))
+
+
+def _finite(rig: Rig, x: Array) -> Array:
+    return rig.xp.nan_to_num(rig.widen(x), nan=0.0, posinf=0.0, neginf=0.0)
+
+
+def _row_sizes(x: Array) -> Array:
+    return (x * x).mean(-1) ** 0.5

@@ -1,0 +1,28 @@
+"""The library versions that a measurement depends on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.metadata
+from collections.abc import Iterable
+
+from attnhub.dispatch.backend import Backend
+
+
+def versions_of(framework: str, backends: Iterable[Backend]) -> dict[str, str]:
+    found = {framework: str(importlib.import_module(framework).__version__)}
+    for backend in backends:
+        found[f"backend:{backend.name}"] = backend.version
+        for declared in backend.capabilities:
+            if framework in declared.frameworks:
+                found |= {module: version for module in declared.packages if (version := installed_version(module))}
+    return found
+
+
+@functools.cache
+def installed_version(distribution: str) -> str | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(distribution)
+    return None

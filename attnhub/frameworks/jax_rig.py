@@ -1,0 +1,62 @@
+"""Makes arrays and times kernels in JAX, for tuning."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from attnhub.dispatch.trial import Operands, Timer
+from attnhub.spec.problem import ArrayInfo
+from attnhub.spec.record import Array
+
+_MOST_CALLS = 8  # in one sample
+_SAMPLE_BYTES = 256 << 20
+
+
+class JaxRig:
+    xp = jnp
+
+    def __init__(self, device: Any) -> None:
+        self._device, self._seeds = device, itertools.count()
+
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        with jax.core.eval_context(), jax.default_device(self._device):
+            yield
+
+    def normal(self, info: ArrayInfo, deviation: float) -> Array:
+        # Drawn in bfloat16, JAX's normal takes only 128 values.
+        wide = jnp.promote_types(info.dtype, jnp.float32)
+        return (jax.random.normal(jax.random.key(next(self._seeds)), info.shape, wide) * deviation).astype(info.dtype)
+
+    def own(self, array: Array) -> Array:
+        return jax.device_put(array, self._device)
+
+    def widen(self, array: Array) -> Array:
+        return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.jit(function)
+
+    def timer(self, function: Callable[..., Any], operands: Operands, size: int) -> Timer:
+        """JAX has only the host's clock, so on an accelerator a small call is made several times in one program.
+
+        Each has parameters of its own, or XLA would merge them.
+        """
+        calls = 1 if self._device.platform == "cpu" else min(max(_SAMPLE_BYTES // size, 1), _MOST_CALLS)
+        once = jax.jit(function)
+        program, batch = jax.jit(lambda batch: [once(*one) for one in batch]), [operands] * calls
+
+        def sample() -> float:
+            began = time.perf_counter_ns()
+            jax.block_until_ready(program(batch))  # type: ignore[no-untyped-call]
+            return (time.perf_counter_ns() - began) / 1e3 / calls
+
+        sample()
+        return sample

@@ -1,0 +1,116 @@
+"""The calls to measure: a few kernel structures, since each costs compiles, with many shapes in each."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from attnhub_bench.cases import Case, load_cases
+from attnhub_bench.specs import missing_feature
+
+Family = list[Case]
+"""Cases that share their kernels. Unless `train` is set they are decode steps, which have no backward pass."""
+
+MOST_FLOPS = 5e11  # in a drawn forward pass: about a millisecond of an H100
+MOST_ELEMENTS = 2**27  # in a drawn q or k
+
+# Common in models, and absent from the workloads.
+_MORE: dict[str, dict[str, Any]] = {
+    "causal-128": {"hq": 1, "d": 128, "mask": "causal"},
+    "causal-64-grouped": {"hq": 4, "hk": 1, "d": 64, "mask": "causal"},
+    "causal-256": {"hq": 2, "hk": 1, "d": 256, "mask": "causal"},
+    "window-128": {"hq": 4, "hk": 1, "d": 128, "mask": "window"},
+    "packed-128": {"hq": 1, "d": 128, "packed": True, "lengths": (1, 1)},
+    "float32-64": {"hq": 1, "d": 64, "dtype": "float32", "mask": "causal"},
+    "decode-64": {"hq": 1, "d": 64, "train": False},
+    "decode-256": {"hq": 2, "hk": 1, "d": 256, "train": False},
+}
+# Only the check draws from these, to see how far the measurements carry to other kernels.
+_HELD_OUT: dict[str, dict[str, Any]] = {
+    "causal-96": {"hq": 1, "d": 96, "mask": "causal"},
+    "causal-128-group-7": {"hq": 7, "hk": 1, "d": 128, "mask": "causal"},
+    "decode-64-grouped": {"hq": 8, "hk": 1, "d": 64, "train": False},
+}
+
+
+def to_ship(shapes_each: int) -> list[Family]:
+    """The workloads that attnhub can describe, and drawn shapes for each structure."""
+    rng = random.Random("shipped")
+    families = [family + _draw(family[0], shapes_each, rng) for family in _workloads()]
+    return families + [_draw(model, shapes_each, rng) for model in _models(_MORE)]
+
+
+def unmeasured(count: int, seed: int) -> list[Family]:
+    """Random shapes, dealt over all the structures in a random order."""
+    rng = random.Random(f"check {seed}")
+    models = [family[0] for family in _workloads()] + _models(_MORE) + _models(_HELD_OUT)
+    rng.shuffle(models)
+    shares = [len(range(place, count, len(models))) for place in range(len(models))]
+    return [_draw(model, share, rng) for model, share in zip(models, shares, strict=True) if share]
+
+
+def _models(described: dict[str, dict[str, Any]]) -> list[Case]:
+    return [Case.of(name, **{"sq": 1, "train": True} | fields) for name, fields in described.items()]
+
+
+def _workloads() -> list[Family]:
+    families: dict[Hashable, Family] = {}
+    for case in load_cases().values():
+        if not missing_feature(case):
+            sizes = (case.dtype, case.d, case.dv, case.hq // case.hk)
+            structure = (*sizes, case.mask, case.packed, case.softcap, case.sinks, case.train)
+            families.setdefault(structure, []).append(case)
+    return list(families.values())
+
+
+def _draw(model: Case, count: int, rng: random.Random) -> Family:
+    """A Latin hypercube over length and amount of work, so that few shapes leave no large gap."""
+    lengths, amounts = (_strata(count, rng) for _ in range(2))
+    draw = _training_shape if model.train else _decode_shape
+    return [draw(model, length, amount, rng) for length, amount in zip(lengths, amounts, strict=True)]
+
+
+def _strata(count: int, rng: random.Random) -> Sequence[float]:
+    return [(stratum + rng.random()) / count for stratum in rng.sample(range(count), count)]
+
+
+def _between(low: float, high: float, fraction: float) -> int:
+    """On a log scale."""
+    return max(round(low * math.pow(max(high / low, 1), fraction)), 1)
+
+
+def _length(low: int, high: int, fraction: float, rng: random.Random) -> int:
+    """Models often use a power of two, and as often do not."""
+    length = _between(low, high, fraction)
+    return length if rng.random() < 0.6 else 1 << round(math.log2(length))
+
+
+def _training_shape(model: Case, length: float, amount: float, rng: random.Random) -> Case:
+    group, width = model.hq // model.hk, model.d + model.dv
+    sq = sk = _length(16, 4096, length, rng) if model.ragged else _length(32, 16384, length, rng)
+    if model.mask == "compressed":
+        sk = max(sq // 16, 2)
+    elif model.mask == "none" and not model.ragged and rng.random() < 0.3:
+        sk = _length(32, 4096, rng.random(), rng)
+    window = _length(16, max(sq, 16), rng.random(), rng) - 1 if model.mask == "window" else 0
+    keys = min(sk, window + 1) if window else sk / (1 if model.mask == "none" else 2)
+    flops = MOST_FLOPS / (30 if model.dtype == "float32" else 1)
+    most_pairs = min(flops / (2 * width * group * sq * keys), MOST_ELEMENTS / (model.d * max(group * sq, sk)))
+    pairs = _between(max(most_pairs / 256, 1), most_pairs, amount)
+    hk = min(rng.choice((1, 2, 4, 8) if group > 2 else (4, 8, 12, 16, 32)), pairs)
+    sizes: dict[str, Any] = {"b": pairs // hk, "sq": sq, "sk": sk}
+    if model.ragged:
+        tokens = sq * max(pairs // hk, 2)
+        sizes = {"b": 1, "sq": tokens, "sk": tokens, "lengths": (sq, rng.uniform(0.2, 1.0))}
+    prefix = max(int(sq * rng.uniform(0.05, 0.5)), 1) if model.mask == "prefix" else 0
+    return replace(model, **sizes, hq=hk * group, hk=hk, window=window, prefix=prefix)
+
+
+def _decode_shape(model: Case, length: float, amount: float, rng: random.Random) -> Case:
+    sk, sq = _length(128, 65536, length, rng), rng.choice((1, 1, 1, 1, 2, 4, 8, 32))
+    pairs = _between(2, min(2 * MOST_ELEMENTS / (sk * model.d), 2048), amount)
+    hk = min(rng.choice((2, 4, 8, 16)), pairs)
+    return replace(model, b=pairs // hk, sq=sq, sk=sk, hq=hk * (model.hq // model.hk), hk=hk)
