@@ -49,7 +49,9 @@ def select(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Sele
         if name not in available:
             parser.error(f"backend {name!r} {why_unavailable(name)}. The available ones are {', '.join(available)}")
 
-    cases = list(all_cases())
+    device = options.device or ("cuda" if _has_gpu(frameworks[0]) else "cpu")
+    tier = options.tier or ("core" if device == "cpu" else "quick")
+    cases = list(all_cases(tier))
     if options.case:
         matches = {p: [c for c in cases if p == c.feature or fnmatch.fnmatchcase(c.name, p)] for p in options.case}
         for pattern in (pattern for pattern, found in matches.items() if not found):
@@ -57,8 +59,6 @@ def select(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Sele
             parser.error(f"no case matches {pattern!r}. The features are {features}; --list names the cases")
         cases = [case for case in cases if any(case in found for found in matches.values())]
 
-    device = options.device or ("cuda" if _has_gpu(frameworks[0]) else "cpu")
-    tier = options.tier or ("core" if device == "cpu" else "quick")
     jobs = [
         Job(part, backend, framework, device)
         for framework in frameworks

@@ -1,19 +1,18 @@
 """Every case, for every backend and framework."""
 
-import functools
 import importlib.util
 
 from attnhub_conformance.case import Case
 from attnhub_conformance.cases import faults, features, pictures, runtime
 
+WRITTEN = (*faults.CASES, *pictures.CASES, *features.CASES, *runtime.CASES)
 CAN_DRAW = importlib.util.find_spec("hypothesis") is not None
 
 
-@functools.cache
-def all_cases() -> tuple[Case, ...]:
-    written = (*faults.CASES, *pictures.CASES, *features.CASES, *runtime.CASES)
+def all_cases(tier: str) -> tuple[Case, ...]:
+    """The written cases, and as many random ones as the tier runs."""
     if not CAN_DRAW:
-        return written
+        return WRITTEN
     from attnhub_conformance.cases.drawn import draw_cases
 
-    return (*written, *draw_cases())
+    return (*WRITTEN, *draw_cases(tier))

@@ -3,14 +3,16 @@
 import functools
 import operator
 
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 
 from attnhub_conformance.call import Array, Call, Mask, Normal, mask
 from attnhub_conformance.case import Case
 from attnhub_conformance.cases.parts import CAUSAL, packed, sinks
+from attnhub_conformance.sequences import batches
+from attnhub_conformance.visibility import visible
 
-CORE, QUICK, FULL = 6, 8, 120  # how many each tier runs
+COUNTS = {"core": 5, "quick": 8, "full": 120}
 SMALL = (5, 17, 1, 2, 16, 31, 33, 40)
 LARGE = (129, 1, 7, 63, 64, 65, 127, 128, 200, 257, 300)
 
@@ -84,30 +86,23 @@ def calls(draw: st.DrawFn, lengths: tuple[int, ...]) -> Call:
     return call.but(mask=draw(_masks(call, b)), sinks=draw(st.none() | st.just(sinks(call.hq))))
 
 
-def _draw(count: int, lengths: tuple[int, ...]) -> list[Call]:
+def _draw(number: int) -> Call:
+    """Each call has a seed of its own, since hypothesis follows an example with near copies of it."""
     drawn: list[Call] = []
 
-    @seed(0)
+    @seed(number)
     @settings(
-        max_examples=4 * count + 20,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
+        max_examples=2, database=None, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
     )
-    @given(calls(lengths))
+    @given(calls(SMALL if number < COUNTS["core"] else LARGE))
     def collect(call: Call) -> None:
+        shown = [visible(call, batch) for batch in batches(call)]
+        assume(sum(keep.sum() for keep in shown) > 8 and not all(keep.all() for keep in shown))
         drawn.append(call)
 
     collect()
-    # hypothesis starts with the simplest examples and follows each with near copies, so take every fourth from the end.
-    return drawn[::-4][:count]
+    return drawn[-1]
 
 
-def draw_cases() -> list[Case]:
-    small = [Case(f"random.small_{n}", (call,)) for n, call in enumerate(_draw(CORE, SMALL))]
-    large = [
-        Case(f"random.large_{n}", (call,), core=0, full_only=CORE + n >= QUICK)
-        for n, call in enumerate(_draw(FULL - CORE, LARGE))
-    ]
-    return small + large
+def draw_cases(tier: str) -> list[Case]:
+    return [Case(f"random.{number}", (_draw(number),)) for number in range(COUNTS[tier])]

@@ -15,7 +15,7 @@ Shapes = tuple[tuple[int, int], ...]
 
 SQUARE: Shapes = tuple((n, n) for n in (67, 1, 16, 17, 63, 64, 65, 127, 128, 129, 256, 257, 515))
 OBLONG: Shapes = ((37, 70), (70, 37), (1, 129), (129, 1), (128, 255), (257, 128), (3, 4099), (2100, 5), (300, 645))
-FEW: Shapes = ((21, 70), (129, 127), (2, 2050), (260, 385))
+FEW: Shapes = ((21, 70), (129, 127), (2, 2050), (128, 256), (260, 385))
 EDGES = (1, 127, 0, 128, 129, 15, 16, 17, 63, 64, 65, 257, 2, 0, 0, 3, 300)
 
 # The tolerance is loose on dq and dk unless logits are large, and blind to a narrow sum unless its terms agree in sign.
@@ -57,6 +57,7 @@ def _ragged(call: Call, sq: int, sk: int) -> Call:
 
 _PLAIN = (
     sweep("plain.tile_edges", FP16.but(b=2), SQUARE + OBLONG),
+    sweep("plain.whole_tiles", FP16.but(b=2, layout="bhsd"), ((128, 384),), core=0),
     sweep("plain.heads_before_tokens", FP16.but(b=2, layout="bhsd")),
     case("plain.empty_arrays", FP16.but(sq=3), FP16.but(sk=3), FP16, FP16.but(sq=3, sk=3, b=0), core=4),
     case(
@@ -234,6 +235,7 @@ _SCORES = (
 
 _HEADS = (
     sweep("heads.grouped", BF16.but(group=4, d=128, mask=CAUSAL, align="end"), ((9, 40), (1, 4099), *FEW[1:])),
+    sweep("heads.grouped_in_whole_tiles", BF16.but(group=4, d=128, mask=CAUSAL), ((256, 256),), core=0),
     sweep("heads.group_wider_than_a_tile", BF16.but(hk=1, group=130, d=16), ((2, 20), (1, 1030), (35, 70))),
     sweep("head_size.256", FP16.but(d=256), ((9, 40), *FEW[1:])),
     sweep("head_size.192_with_values_of_128", BF16.but(d=192, d_v=128, mask=CAUSAL, align="end"), core=0),
@@ -247,7 +249,7 @@ _STRIDES = (
         "strides.of_every_kind",
         *(
             FP16.but(sq=s, sk=s, b=2, mask=CAUSAL, views=tuple(zip(("q", "k", "v", "dout"), views, strict=True)))
-            for s in (19, 260)
+            for s in (19, 256)
             for views in (
                 ("fused", "transposed", "stepped", "padded"),
                 ("expanded", "fused", "transposed", "expanded"),

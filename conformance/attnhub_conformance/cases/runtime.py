@@ -7,6 +7,7 @@ from attnhub_conformance.case import Case, Damage
 from attnhub_conformance.cases.parts import CAUSAL, TORCH, packed, sinks
 
 _SMALL = Call(20, 20, b=2, hk=2, mask=CAUSAL)
+_WHOLE_TILES = _SMALL.but(sq=256, sk=256)  # some backward passes take no other lengths
 _RAMP = Call(4, 4, values=Ramp())
 _CACHE = Call(1, 1024, values=Ramp())
 _FIXED = Call(20, 20, group=4, dtype="bfloat16", deterministic=True)
@@ -15,6 +16,7 @@ _KEYS = Call(3, 600, b=3, kv_lengths=(600, 30, 129))
 _PACKED = packed(Call(0, 0, hk=2), (5, 20, 9), (30, 7, 12))
 
 _DETERMINISTIC = (
+    Case("deterministic.ungrouped", tuple(Call(s, s, deterministic=True) for s in (20, 512)), "repeat"),
     Case("deterministic.same_bits_on_every_run", (_FIXED, _FIXED.but(sq=1024, sk=1024)), "repeat"),
     Case(
         "deterministic.over_split_keys_and_queries",
@@ -25,7 +27,7 @@ _DETERMINISTIC = (
 )
 
 _PAIRS = (
-    Case("pairing.causal", (_SMALL, _SMALL.but(sq=260, sk=260)), "pair"),
+    Case("pairing.causal", (_SMALL, _SMALL.but(sq=260, sk=260), _WHOLE_TILES), "pair"),
     Case("pairing.empty_rows", (_SMALL.but(sq=30, align="end"),), "pair", core=0),
     Case(
         "pairing.packed_with_sinks",
@@ -65,12 +67,13 @@ _SURROUNDINGS = (
     ),
     Case("runtime.without_jit", (_SMALL,), "eager", frameworks=("jax",)),
     Case("runtime.spec_as_an_argument_of_jit", (_RAGGED,), "spec_argument", frameworks=("jax",)),
-    Case("runtime.side_stream", (_RAMP, _KEYS), "side_stream", frameworks=TORCH, gpus=1),
+    Case("runtime.side_stream", (_RAMP, _KEYS, _WHOLE_TILES), "side_stream", frameworks=TORCH, gpus=1),
     Case("runtime.other_device", (_RAMP,), "other_device", frameworks=TORCH, gpus=2),
     *(
         Case(f"runtime.graph_replays_{name}", calls, "graph", core=len(calls), frameworks=TORCH, gpus=1)
         for name, calls in {
             "new_values": (_RAMP, _RAMP.but(values=Ramp(v=(2, 4, 6, 8))), _RAMP.but(values=Normal())),
+            "whole_tiles": (_WHOLE_TILES, _WHOLE_TILES.but(values=Normal(seed=1))),
             "new_lengths": tuple(_CACHE.but(kv_lengths=(length,)) for length in (16, 1000, 0)),
             "new_offsets": tuple(
                 packed(Call(0, 0, hk=2), lengths, spare=300 - sum(lengths))

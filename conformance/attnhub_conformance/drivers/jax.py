@@ -1,13 +1,15 @@
 """Calls from JAX, under jit, with gradients by vjp."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from attnhub_conformance.call import Call, View
+from attnhub_conformance.call import Call, Normal, View
 from attnhub_conformance.drivers.base import Arrays, Driver, Form, Function, Unavailable, attend, differentiated
 from attnhub_conformance.dtypes import Stored
 from attnhub_conformance.specs import build_spec
@@ -30,13 +32,14 @@ class JaxDriver(Driver):
         dtypes |= {array.dtype for call in calls for array in call.spec_arrays().values()}
         precision = "highest" if "float32" in dtypes else None
         # Set for the process, not the thread: callbacks run on threads of their own.
-        before = jax.config.read("jax_enable_x64")
-        jax.config.update("jax_enable_x64", not dtypes.isdisjoint({"float64", "int64"}))
+        config: Any = jax.config
+        before = config.jax_enable_x64
+        config.update("jax_enable_x64", not dtypes.isdisjoint({"float64", "int64"}))
         try:
             with jax.default_device(self.device), jax.default_matmul_precision(precision):
                 yield
         finally:
-            jax.config.update("jax_enable_x64", before)
+            config.update("jax_enable_x64", before)
 
     def put(self, stored: Stored, view: View | None = None) -> jax.Array:
         array: jax.Array = jax.device_put(stored.values.astype(jnp.dtype(stored.dtype)), self.device)
@@ -46,7 +49,12 @@ class JaxDriver(Driver):
         return Stored(np.asarray(array).astype(np.float64), array.dtype.name)
 
     def bind(self, call: Call, backend: str, form: Form) -> Function:
-        return jax.jit(without_jit(call, backend, form))
+        return _jitted(call.but(values=Normal(), unused="nan", views=()), backend, form)
+
+
+@functools.lru_cache(maxsize=64)  # calls that differ only in contents share one compilation
+def _jitted(call: Call, backend: str, form: Form) -> Function:
+    return jax.jit(without_jit(call, backend, form))
 
 
 def without_jit(call: Call, backend: str, form: Form) -> Function:

@@ -19,7 +19,7 @@ def _spoil(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.fill_(True if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max)
 
 
-class _SpoilAllocations(TorchDispatchMode):
+class _SpoilAllocations(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         return _spoil(result) if func.overloadpacket.__name__ in _ALLOCATIONS and result.numel() else result
