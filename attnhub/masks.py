@@ -7,7 +7,6 @@ compiles no new kernel.
 
 from __future__ import annotations
 
-from attnhub.errors import SpecError
 from attnhub.spec import arguments
 from attnhub.spec.mask import Mask, Term
 from attnhub.spec.record import Array
@@ -68,6 +67,5 @@ def compressed(block: int | Array | None = None, stride: int | Array | None = No
 
 
 def _side(name: str, side: int | Array | None) -> int | Array | None:
-    if type(side) is int and side < 0:
-        raise SpecError(f"window's {name} must be at least 0, got {side}. Use None for an unbounded side.")
-    return None if side is None else arguments.integer(f"window's {name}", side, 0)
+    advice = " Use None for an unbounded side."
+    return None if side is None else arguments.integer(f"window's {name}", side, 0, advice)

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import math
 import numbers
+import sys
 from typing import Any
 
 from attnhub.errors import SpecError
-from attnhub.spec.record import Array, brief
+from attnhub.spec.record import Array, brief, is_array
 
 MAX_POSITION = 2**30
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
-
-
-def is_array(value: object) -> bool:
-    return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, numbers.Number | type)
 
 
 def array(name: str, value: Array) -> Array:
@@ -27,7 +24,7 @@ def optional_array(name: str, value: Array | None) -> Array | None:
     return None if value is None else array(name, value)
 
 
-def integer(name: str, value: int | Array, least: int) -> int | Array:
+def integer(name: str, value: int | Array, least: int, advice: str = "") -> int | Array:
     """A Python integer of at least `least`, or an array, whose contents are not read."""
     if type(value) is not int:
         if is_array(value):
@@ -36,7 +33,7 @@ def integer(name: str, value: int | Array, least: int) -> int | Array:
             raise SpecError(f"{name} must be an integer or an integer array, got {brief(value)}.")
         value = int(value)
     if value < least:
-        raise SpecError(f"{name} must be at least {least}, got {value}.")
+        raise SpecError(f"{name} must be at least {least}, got {value}.{advice}")
     return value
 
 
@@ -50,8 +47,8 @@ def offset(name: str, value: int | Array) -> int | Array:
 def finite(name: str, value: float) -> float:
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
         raise SpecError(f"{name} must be a Python number, got {brief(value)}.")
-    if not math.isfinite(value):
-        raise SpecError(f"{name} must be finite, got {value}.")
+    if not (abs(value) <= sys.float_info.max if isinstance(value, int) else math.isfinite(value)):
+        raise SpecError(f"{name} must be finite, got {brief(value)}.")
     return float(value)
 
 

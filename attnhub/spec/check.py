@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attnhub.errors import SpecError
 from attnhub.spec import expr, sequences
@@ -36,7 +36,9 @@ def check(
 ) -> Problem:
     """`arrays` describes `spec.arrays`."""
     given = spec.with_arrays(map(Slot, range(len(arrays)))).fields()
-    layout = {"order": given["layout"]} if isinstance(given["layout"], str) else given["layout"].fields()
+    layout: dict[str, Any] = (
+        {"order": given["layout"]} if isinstance(given["layout"], str) else given["layout"].fields()
+    )
     if isinstance(given["layout"], Packed):
         offsets = arrays[layout["cu_seqlens"].position].shape
         if len(offsets) != 1 or offsets[0] == 0:
@@ -54,6 +56,9 @@ def check(
     own_keys = layout.get("cu_seqlens_k") is not None or layout.get("kv_lengths") is not None
     lowering = MaskLowering(data, given["align"], given["q_offset"], given["kv_offset"], own_keys)
     mask = expr.TRUE if given["mask"] is None else lowering.lower(given["mask"])
+    conditions = () if mask is expr.TRUE else tuple(data.conditions)
+    for condition in conditions:
+        bounds = bounds._replace(faulty=bounds.faulty | ~condition.holds)
     window = None if mask is expr.TRUE else as_window(given["mask"])
     scale = 1 / math.sqrt(sizes.d) if given["scale"] is None else given["scale"]
     out_dtype = given["out_dtype"] or q.dtype
@@ -92,12 +97,14 @@ def check(
         numbers=tuple(data.numbers),
         slots=Slots(**{name: None if slot is None else slot.position for name, slot in slots.items()}),
         features=frozenset(lowering.features | {feature for feature, used in uses.items() if used}),
+        conditions=conditions,
     )
 
 
 def for_backward(problem: Problem, dout: ArrayInfo | None = None, *, dlse: bool) -> Problem:
     """The problem of the backward pass. dout is contiguous unless described."""
-    features = problem.features - {"lse"} | ({"lse_gradient"} if dlse else set())
+    added: set[Feature] = {"lse_gradient"} if dlse else set()
+    features = problem.features - {"lse"} | added
     return dataclasses.replace(problem, dout=(dout or problem.out).canonical(), features=features)
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from attnhub.errors import SpecError
 from attnhub.spec import expr
 from attnhub.spec.arguments import FLOAT_DTYPES, MAX_POSITION
 from attnhub.spec.expr import Expr, Kind
-from attnhub.spec.problem import ArrayInfo
+from attnhub.spec.problem import ArrayInfo, Condition
 
 INDEX_DTYPES = ("int32", "int64")
 INTEGER_DTYPES = ("int8", "uint8", "int16", *INDEX_DTYPES)
@@ -38,13 +38,14 @@ class Data:
         self.arrays = tuple(arrays)
         self.names = [""] * len(arrays)
         self.numbers: list[int] = []
+        self.conditions: list[Condition] = []
 
     def number(self, value: int) -> Expr:
         """A size past 2^30 covers every token, and so does 2^30, which keeps the arithmetic within 32 bits."""
         self.numbers.append(min(value, MAX_POSITION))
         return expr.node("number", "int", len(self.numbers) - 1)
 
-    def check(self, name: str, slot: Slot, dtypes: Sequence[str], shapes: dict[str, tuple[int, ...]]) -> None:
+    def check(self, name: str, slot: Slot, dtypes: Sequence[str], shapes: Mapping[str, tuple[int, ...]]) -> None:
         """`shapes` maps a description to each shape that fits."""
         info = self.arrays[slot.position]
         self.names[slot.position] = name
@@ -61,13 +62,29 @@ class Data:
         clamped = (expr.clamp(at, 0, self.number(size - 1)) for at, size in zip(indices, info.shape, strict=True))
         return expr.node("load", kind, slot.position, *clamped)
 
-    def per_sequence(self, name: str, value: int | Slot, least: int) -> Expr:
-        """An integer, or an array with one for all sequences or one for each."""
+    def require(self, holds: Expr, message: str, *values: Expr) -> None:
+        """Checks at once what reads only numbers. What reads an array is left for each run."""
+        if any(part.op == "load" for part in expr.walk([holds])):
+            self.conditions.append(Condition(holds, message, values))
+            return
+        met, *found = expr.evaluate([holds, *values], expr.PYTHON | {"number": self.numbers.__getitem__}, {})
+        if not met:
+            raise SpecError(message.format(*found))
+
+    def check_per_sequence(self, name: str, value: int | Slot | None) -> None:
+        if isinstance(value, Slot):
+            self.check(name, value, INDEX_DTYPES, {"a 0-d array": (), "[1]": (1,), "[b]": (self.sizes.b,)})
+
+    def per_sequence(self, name: str, value: int | Slot, least: int, most: int | None = None) -> Expr:
+        """An integer, or an array with one for all sequences or one for each. An integer's range is checked before."""
         if not isinstance(value, Slot):
             return self.number(value)
-        self.check(name, value, INDEX_DTYPES, {"a 0-d array": (), "[1]": (1,), "[b]": (self.sizes.b,)})
-        rank = len(self.arrays[value.position].shape)
-        return expr.clamp(self.load(value, *[expr.b] * rank), least, MAX_POSITION)
+        self.check_per_sequence(name, value)
+        given = self.load(value, *[expr.b] * len(self.arrays[value.position].shape))
+        self.require(given >= least, f"{name} must be at least {least}, got {{}}.", given)
+        if most is not None:
+            self.require(given <= most, f"{name} must be at most {most}, got {{}}.", given)
+        return expr.clamp(given, least, MAX_POSITION)
 
     def per_token(self, name: str, slot: Slot, dtypes: Sequence[str], *, keys: bool) -> Expr:
         """An array with an entry for each query, or each key."""

@@ -19,6 +19,7 @@ Nodes are interned, so equal graphs are the same object and serve as cache keys.
 
 from __future__ import annotations
 
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -170,6 +171,20 @@ def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True) 
             stack.append((current, True))
             stack.extend((arg, False) for arg in reversed(current.args))
     return list(order)
+
+
+# The table for Python's own numbers, less "number" and "load".
+PYTHON: dict[str, Callable[..., Any]] = {
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "floordiv", "lt", "eq")},
+    "const": lambda value: value,
+    "narrow": int,
+    "minimum": min,
+    "maximum": max,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.not_,
+    "where": lambda condition, if_true, if_false: if_true if condition else if_false,
+}
 
 
 def evaluate(roots: Iterable[Expr], table: Mapping[str, Callable[..., _T]], variables: Mapping[str, _T]) -> list[_T]:

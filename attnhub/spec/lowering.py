@@ -25,8 +25,11 @@ class MaskLowering:
         self, data: Data, align: str | None, q_offset: Integer | None, kv_offset: Integer | None, own_keys: bool
     ) -> None:
         self._data, self._align = data, align
-        self._q_offset = None if q_offset is None else data.per_sequence("q_offset", q_offset, -MAX_POSITION)
-        self._kv_offset = None if kv_offset is None else data.per_sequence("kv_offset", kv_offset, -MAX_POSITION)
+        self._offsets = {"q_offset": q_offset, "kv_offset": kv_offset}
+        for name, offset in self._offsets.items():
+            data.check_per_sequence(name, offset)
+        self._offsets_read: dict[str, Expr] = {}
+        self._largest_size = expr.ZERO
         self._alignments_differ = own_keys or data.sizes.sq != data.sizes.sk
         self.features: set[Feature] = set()
 
@@ -34,7 +37,34 @@ class MaskLowering:
         lowered = mask.fold(self._term, {"&": operator.and_, "|": operator.or_, "~": operator.invert})
         if (nodes := len(expr.walk([lowered]))) > MAX_NODES:
             raise SpecError(f"mask has {nodes} expression nodes; the limit is {MAX_NODES}.")
+        if self._offsets_read or max(self._data.sizes.sq, self._data.sizes.sk) == MAX_POSITION:
+            self._require_32_bits()
         return lowered
+
+    def _require_32_bits(self) -> None:
+        """Kernels add a size to a position or to a distance. Where that fits, sizes clamped to 2^30 are exact too."""
+        offsets = [expr.ZERO, *self._offsets_read.values()]
+        low, high = functools.reduce(expr.minimum, offsets), functools.reduce(expr.maximum, offsets)
+        tokens = self._data.number(max(self._data.sizes.sq, self._data.sizes.sk))
+        self._data.require(
+            self._largest_size - MAX_POSITION + tokens < low + (expr.lift(MAX_POSITION) - high),
+            "Positions must fit 32 bits: the span of 0, q_offset and kv_offset (from {} to {}), the tokens ({}) and "
+            "the mask's largest size ({}) must add up to less than 2^31. Use smaller offsets or a smaller size.",
+            *(low, high, tokens, self._largest_size),
+        )
+
+    def _size(self, name: str, size: Integer, least: int) -> Expr:
+        value = self._data.per_sequence(name, size, least)
+        self._largest_size = value if self._largest_size is expr.ZERO else expr.maximum(self._largest_size, value)
+        return value
+
+    def _offset(self, name: str) -> Expr:
+        if (given := self._offsets[name]) is None:
+            return expr.ZERO
+        if name not in self._offsets_read:
+            self.features.add("offsets")
+            self._offsets_read[name] = self._data.per_sequence(name, given, -MAX_POSITION, MAX_POSITION)
+        return self._offsets_read[name]
 
     def _term(self, term: Term) -> Expr:
         name, *args = term.values()
@@ -43,11 +73,8 @@ class MaskLowering:
 
     @functools.cached_property
     def p(self) -> Expr:
-        if self._q_offset is not None:
-            self.features.add("offsets")
-            return expr.i + self._q_offset
-        if not self._alignments_differ:
-            return expr.i
+        if self._offsets["q_offset"] is not None or not self._alignments_differ:
+            return expr.i + self._offset("q_offset")
         if self._align is None:
             sizes = self._data.sizes
             cause = f"sq is {sizes.sq} and sk is {sizes.sk}"
@@ -63,10 +90,7 @@ class MaskLowering:
 
     @functools.cached_property
     def r(self) -> Expr:
-        if self._kv_offset is None:
-            return expr.j
-        self.features.add("offsets")
-        return expr.j + self._kv_offset
+        return expr.j + self._offset("kv_offset")
 
     def causal(self) -> Expr:
         return self.r <= self.p
@@ -74,19 +98,19 @@ class MaskLowering:
     def window(self, left: Integer | None, right: Integer | None) -> Expr:
         keep = expr.TRUE
         if left is not None:
-            keep &= self.r >= self.p - self._data.per_sequence("window's left", left, 0)
+            keep &= self.r >= self.p - self._size("window's left", left, 0)
         if right is not None:
-            keep &= self.r <= self.p + self._data.per_sequence("window's right", right, 0)
+            keep &= self.r <= self.p + self._size("window's right", right, 0)
         return keep
 
     def sliding_window(self, size: Integer) -> Expr:
-        return (self.r > self.p - self._data.per_sequence("sliding_window's size", size, 0)) & self.causal()
+        return (self.r > self.p - self._size("sliding_window's size", size, 1)) & self.causal()
 
     def prefix(self, n: Integer) -> Expr:
-        return self.r < self._data.per_sequence("prefix's n", n, -MAX_POSITION)
+        return self.r < self._size("prefix's n", n, 0)
 
     def chunks(self, size: Integer) -> Expr:
-        divisor = expr.maximum(self._data.per_sequence("chunks' size", size, 1), 1)
+        divisor = expr.maximum(self._size("chunks' size", size, 1), 1)
         return expr.equal(self.p // divisor, self.r // divisor)
 
     def segments(self, ids: Slot, kv_ids: Slot | None) -> Expr:
@@ -104,21 +128,24 @@ class MaskLowering:
 
     def compressed(self, block: Integer | None, stride: Integer | None) -> Expr:
         data, sizes = self._data, self._data.sizes
-        if sizes.sq < sizes.sk and (block is None or self._q_offset is None):
+        if sizes.sq < sizes.sk and (block is None or self._offsets["q_offset"] is None):
             raise SpecError(
                 f"compressed needs its block and the spec's q_offset when there are fewer queries ({sizes.sq}) than "
                 f"keys ({sizes.sk}): the shapes do not tell the ratio, or where the queries stand."
             )
         step = block if stride is None else stride
-        if isinstance(step, int) and step * (sizes.sk - 1) > MAX_POSITION and sizes.layout != "packed":
-            raise SpecError(f"compressed's stride of {step} puts the last of {sizes.sk} keys past position 2^30.")
         ratio = expr.q_len // expr.maximum(expr.kv_len, 1)
         width = ratio if block is None else data.per_sequence("compressed's block", block, 1)
         spacing = width if stride is None else data.per_sequence("compressed's stride", stride, 1)
-        position = expr.i
-        if self._q_offset is not None:
-            self.features.add("offsets")
-            position += self._q_offset
+        if step is not None:
+            widest, keys = data.number(sizes.sq) if block is None else width, data.number(sizes.sk)
+            data.require(
+                spacing <= (expr.lift(MAX_POSITION) - widest) // expr.maximum(keys - 1, 1),
+                "compressed's stride of {} and blocks of up to {} put the last of {} keys past position 2^30. "
+                "Use a smaller stride or block, or fewer keys a call.",
+                *(spacing, widest, keys),
+            )
+        position = expr.i + self._offset("q_offset")
         keep = expr.j * expr.maximum(spacing, 1) + width - 1 <= position
         # A sequence with fewer queries than keys has a ratio of 0, which puts every key at the same place.
         return keep | (expr.equal(ratio, 0) & (position >= -1)) if step is None else keep

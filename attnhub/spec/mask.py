@@ -43,6 +43,8 @@ class Mask(Record):
     def __or__(self, other: Mask) -> Mask:
         return self._join("|", other)
 
+    __rand__, __ror__ = __and__, __or__  # reached only by what is no mask, to be told so
+
     def __invert__(self) -> Mask:
         return _checked((*self.key, "~"), self.arrays)
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from attnhub.spec import expr
 from attnhub.spec.expr import Expr
@@ -71,7 +70,15 @@ class Sequences(NamedTuple):
     q_len: Expr
     kv_start: Expr
     kv_len: Expr
-    faulty: Expr  # an offset or length was out of range: the sequence's out and lse must be NaN
+    faulty: Expr  # an offset, length or size was out of range: the sequence's out and lse must be NaN
+
+
+class Condition(NamedTuple):
+    """What each sequence's array contents must meet. `Sequences.faulty` includes it, so backends need not read it."""
+
+    holds: Expr
+    message: str  # for when it does not, with a `{}` for each of `values`
+    values: tuple[Expr, ...]
 
 
 class Slots(NamedTuple):
@@ -118,6 +125,7 @@ class Problem:
     numbers: tuple[int, ...]
     slots: Slots
     features: frozenset[Feature]
+    conditions: tuple[Condition, ...] = ()
     dout: ArrayInfo | None = None  # set for the backward pass
 
     @property
@@ -161,7 +169,7 @@ class Problem:
         """An estimate of the mean number of keys in a query's range, from shapes and numbers alone."""
         q_len, kv_len = self.typical_lengths
         guesses = {"q_offset": kv_len - q_len, "kv_offset": 0, "prefix's n": 0}
-        table = _PYTHON | {
+        table = expr.PYTHON | {
             "number": self.numbers.__getitem__,
             "load": lambda slot, *_: guesses.get(self.array_names[slot], kv_len),
         }
@@ -182,16 +190,3 @@ class Problem:
         """The bytes of the pass's large inputs and outputs."""
         once = sum(math.prod(info.shape) * ITEM_SIZES[info.dtype] for info in (self.q, self.k, self.v, self.out))
         return once if self.which == "forward" else 2 * once
-
-
-_PYTHON: dict[str, Callable[..., Any]] = {
-    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "floordiv", "lt", "eq")},
-    "const": lambda value: value,
-    "narrow": int,
-    "minimum": min,
-    "maximum": max,
-    "and": operator.and_,
-    "or": operator.or_,
-    "not": operator.not_,
-    "where": lambda condition, if_true, if_false: if_true if condition else if_false,
-}

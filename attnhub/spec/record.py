@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, NoReturn, Self, TypeAlias, TypeVar
 
+import numpy as np
+
 Array: TypeAlias = Any  # a torch tensor or a JAX array
 Key: TypeAlias = tuple[Any, ...]
 
@@ -90,11 +92,15 @@ def rebuild(key: Key, arrays: Iterable[Array]) -> Any:
     return record
 
 
-def brief(value: object) -> str:
+def is_array(value: object) -> bool:
+    """numpy's scalars have a shape and a dtype too, but they are numbers."""
+    return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic | type)
+
+
+def brief(value: Any) -> str:
     """A value for a message: an array shows its shape, never its contents."""
-    shape = getattr(value, "shape", None)
-    if isinstance(shape, tuple) and (shape or not isinstance(value, float)):
-        return f"array{list(shape)}"
+    if is_array(value):
+        return f"array{list(value.shape)}"
     text = repr(value)
     return text if len(text) <= 200 or isinstance(value, Record) else f"{text[:200]}..."
 

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from attnhub.errors import SpecError
 from attnhub.spec import expr
 from attnhub.spec.data import INDEX_DTYPES, Data, Slot
@@ -51,8 +53,9 @@ def _side(offsets: Slot | None, lengths: Slot | None, tokens: int, data: Data) -
     return start, room, faulty
 
 
-def check_contents(problem: Problem, read: Callable[[int], list[int]]) -> None:
-    """Raises for an offset or length out of range. `read(slot)` gives an array's contents: for a CPU only."""
+def check_contents(problem: Problem, read: Callable[[int], Any]) -> None:
+    """Raises for an offset, length or size out of range. `read(slot)` is an array's `tolist()`: for a CPU only."""
+    _check_conditions(problem, read)
     slots = problem.slots
     sides = ((slots.cu_seqlens, slots.lengths, problem.sq), (slots.cu_seqlens_k, slots.kv_lengths, problem.sk))
     for offsets_slot, lengths_slot, tokens in sides:
@@ -69,3 +72,23 @@ def check_contents(problem: Problem, read: Callable[[int], list[int]]) -> None:
                     raise SpecError(
                         f"{problem.array_names[lengths_slot]}[{n}] is {length}. It must lie in [0, {room}]."
                     )
+
+
+def _check_conditions(problem: Problem, read: Callable[[int], Any]) -> None:
+    if not problem.conditions or problem.b == 0:
+        return
+    table: dict[str, Any] = expr.PYTHON | {
+        "number": problem.numbers.__getitem__,
+        "load": lambda slot, *at: np.array(read(slot), np.int64)[at],
+        "narrow": np.asarray,
+        "minimum": np.minimum,
+        "maximum": np.maximum,
+        "not": np.logical_not,
+    }
+    for holds, message, values in problem.conditions:
+        met, *found = (
+            np.broadcast_to(x, problem.b) for x in expr.evaluate([holds, *values], table, {"b": np.arange(problem.b)})
+        )
+        if not met.all():
+            n = met.argmin()
+            raise SpecError(f"In sequence {n}: {message.format(*(value[n] for value in found))}")

@@ -1,0 +1,51 @@
+"""What importing attnhub loads, seen from fresh interpreters."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import attnhub
+
+HEAVY = {"torch", "jax", "jaxlib", "triton", "jax_triton", "cutlass", "transformers"}
+
+
+def output_of(code):
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()
+
+
+def test_import_loads_no_framework_or_kernel_language():
+    loaded = output_of(
+        "import sys, attnhub, attnhub.plugin, attnhub.integrations.transformers\n"
+        "attnhub.Spec(mask=attnhub.masks.causal()), attnhub.backends()\n"
+        "print(*sys.modules)"
+    )
+    assert "attnhub.backends.triton" in loaded
+    assert HEAVY.isdisjoint(loaded)
+
+
+def test_spec_imports_nothing_that_comes_after_it():
+    package = Path(attnhub.__file__).parent
+    imported = set()
+    for path in [*package.glob("spec/**/*.py"), package / "masks.py", package / "errors.py"]:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add("." * node.level + (node.module or ""))
+    outside = {name for name in imported if name.split(".")[0] not in sys.stdlib_module_names}
+    assert {".".join(name.split(".")[:2]) for name in outside} == {"attnhub.errors", "attnhub.spec", "numpy"}
+
+
+@pytest.mark.parametrize("order", ["attnhub, {}", "{}, attnhub"])
+@pytest.mark.parametrize(("tree", "other"), [("torch.utils._pytree", "jax"), ("jax.tree_util", "torch")])
+def test_spec_is_a_pytree_whichever_is_imported_first(order, tree, other):
+    printed = output_of(
+        f"import sys, numpy, {order.format(tree)}\n"
+        f"print(*{tree}.tree_leaves(attnhub.Spec(sinks=numpy.ones(1))), {other!r} in sys.modules)"
+    )
+    assert printed == ["[1.]", "False"]
