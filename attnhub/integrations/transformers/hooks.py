@@ -46,7 +46,7 @@ class LazyMask:
 
     __getitem__ = __invert__ = __add__ = __radd__ = __rsub__ = __mul__ = __lt__ = __gt__ = __eq__ = __ne__ = _refuse
     __hash__ = object.__hash__
-    __torch_function__ = classmethod(_refuse)  # type: ignore[var-annotated]
+    __torch_function__ = classmethod(_refuse)
 
 
 def describe_mask(
