@@ -187,3 +187,13 @@ def test_vmap_over_mask_arrays_equals_a_loop():
         spec, leaves = Spec(mask=masks.causal() & masks.segments(torch.tensor(row))), torch.tensor(np.stack((q, k, v)))
         attnhub.attention(spec, *leaves.requires_grad_(), backend="portable").sum().backward()
         torch.testing.assert_close(torch.tensor(np.stack(mapped)[:, n]), leaves.grad)
+
+
+def test_jax_loops_trace_under_shard_map():
+    mesh, batch = jax.sharding.AbstractMesh((2,), ("b",)), jax.sharding.PartitionSpec("b")
+    x, ids = (
+        jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, batch))
+        for shape, dtype in (((2, 200, 1, 4), jnp.float32), ((2, 200), jnp.int32))
+    )
+    results = jax.eval_shape(jax.shard_map(gradients, mesh=mesh, in_specs=batch, out_specs=batch), x, x, x, ids)
+    assert [result.shape for result in results] == [x.shape] * 3
