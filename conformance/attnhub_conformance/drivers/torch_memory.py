@@ -20,6 +20,10 @@ def _spoil(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _SpoilAllocations(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # else the first operation imports Dynamo, which takes every worker seconds
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         return _spoil(result) if func.overloadpacket.__name__ in _ALLOCATIONS and result.numel() else result
