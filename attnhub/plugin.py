@@ -3,6 +3,7 @@
 from attnhub.dispatch.backend import API_VERSION, Backend, Backward, Candidate, Forward, Gradients, estimate
 from attnhub.dispatch.capabilities import Capabilities, reasons_against
 from attnhub.dispatch.registry import hookimpl
+from attnhub.errors import UnsupportedError
 from attnhub.spec import expr
 from attnhub.spec.expr import Expr
 from attnhub.spec.intervals import Intervals, tile_intervals, tile_span
@@ -30,6 +31,7 @@ __all__ = [
     "Problem",
     "Ranges",
     "Sequences",
+    "UnsupportedError",
     "estimate",
     "expr",
     "hookimpl",

@@ -10,7 +10,6 @@ from attnhub.backends.triton.kernels.walk import Data
 from attnhub.frameworks.triton import Buffer, Const, Stride
 from attnhub.plugin import ITEM_SIZES, ArrayInfo, Problem
 
-CONST = [False]
 _AXES = {"bshd": (0, 1, 2), "bhsd": (0, 2, 1)}  # of slot, token and head
 
 
@@ -22,7 +21,7 @@ class Operands:
         self.q, self.k, self.v = map(self.given, (problem.q, problem.k, problem.v))
         self.arrays = [Buffer(info.shape, info.dtype, aligned=False) for info in problem.arrays]
         strided = zip(self.arrays, problem.arrays, strict=True)
-        self.data = Data(problem.numbers, tuple((buffer, *map(Stride, info.strides)) for buffer, info in strided))
+        self.data = Data(problem.numbers, tuple((buffer, *_strides(info)) for buffer, info in strided))
         self.sinks = None
         if (slot := problem.slots.sinks) is not None:
             self.sinks = Tokens(self.arrays[slot], Const(0), Const(0), Stride(problem.arrays[slot].strides[0]))
@@ -52,7 +51,7 @@ class Operands:
         )
         on_gpu = self.problem.device.platform != "cpu"
         unit = math.gcd(info.shape[-1], 16 // ITEM_SIZES[info.dtype]) if on_gpu else 1
-        return Tokens(buffer, Stride(slot, unit), Const(token) if CONST[0] else Stride(token, unit), Stride(head, unit))
+        return Tokens(buffer, Stride(slot, unit), Stride(token, unit), Stride(head, unit))
 
     def score(self) -> tuple[str, Score]:
         """The kind of score, and its numbers."""
@@ -68,3 +67,9 @@ class Operands:
 
 def _buffer(shape: tuple[int, ...], dtype: str, splits: int) -> Buffer:
     return Buffer(shape, dtype) if splits == 1 else Buffer((splits, *shape), "float32")
+
+
+def _strides(info: ArrayInfo) -> list[Stride | Const]:
+    """Masks read along the last axis entry by entry, where a 64-bit multiplication would double their cost."""
+    unit = info.shape[-1:] == (1,) or info.strides[-1:] == (1,)
+    return [*map(Stride, info.strides[:-1]), Const(1)] if unit else [*map(Stride, info.strides)]

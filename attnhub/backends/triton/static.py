@@ -32,6 +32,7 @@ class Width:
 class Side:
     tile: int  # rows
     fold: int  # rows for each token
+    sweep: int  # rows that the block's threads cover with one 16-byte load each
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Walk:
     own: Side
     other: Side
     packed: bool
+    lengths: bool  # either side has lengths
     gaps: bool  # unused storage may lie between the other side's sequences
 
     @property
@@ -54,6 +56,21 @@ class Walk:
         """A kernel ahead of this one has worked out each tile's run."""
         return self.packed or self.listed or not self.hooks.has_span
 
+    @property
+    def scrubs(self) -> bool:
+        """An owned row that sees nothing may gather NaN: it is unused storage, or it is not masked on every step."""
+        return self.lengths or self.prepared
+
+
+@dataclasses.dataclass(frozen=True)
+class X:
+    lag: int = 0
+    regq: int = 0
+    order: int = 0
+
+
+XS = [X()]
+
 
 @dataclasses.dataclass(frozen=True)
 class Static:
@@ -63,6 +80,7 @@ class Static:
     score: str  # "plain", "scaled", "softcap" or "fast_softcap"
     precision: str  # of float32 products
     split: bool
+    x: object
 
 
 def next_power_of_2(n: int) -> int:

@@ -5,7 +5,10 @@ folded into the rows, head fastest: query row r is token r // group. A slot is a
 one slot, whose tiles span sequences.
 """
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-Block: TypeAlias = Any  # a Triton scalar or block of values or pointers
-Tile: TypeAlias = Any  # a tuple of blocks
+import triton.language as tl
+
+# Triton evaluates annotations, and allows only its own types there.
+Block: TypeAlias = tl.tensor  # a scalar or a block, of values or pointers
+Tile: TypeAlias = tl.tuple  # of blocks

@@ -17,6 +17,13 @@ class Tokens(NamedTuple):
     head_stride: Block
 
 
+class Addresses(NamedTuple):
+    """Each row of a tile starts at `near + far`: see `lanes`."""
+
+    near: Block
+    far: Block
+
+
 @triton.jit
 def unfold(first: Block, side: tl.constexpr) -> tuple[Block, Block]:
     """The token, and the head within its group, of each row of the tile that starts at row `first`."""
@@ -29,28 +36,52 @@ def unfold(first: Block, side: tl.constexpr) -> tuple[Block, Block]:
 
 
 @triton.jit
-def addresses(array: Tokens, slot: Block, head: Block, first: Block, side: tl.constexpr) -> Block:
-    """Where each row of a tile starts. `head` is a key head."""
+def lanes(side: tl.constexpr) -> tuple[Block, Block]:
+    """A tile's row numbers as a sum: the part that comes from the thread, and that which comes from the register.
+
+    The second folds to constants. Kept apart, they cost one address and one bound for a thread, not for each row.
+    """
+    lane = tl.arange(0, side.tile)
+    return lane % side.sweep, lane // side.sweep * side.sweep
+
+
+@triton.jit
+def _offsets(array: Tokens, row: Block, side: tl.constexpr) -> Block:
+    return row // side.fold * array.token_stride + row % side.fold * array.head_stride
+
+
+@triton.jit
+def locate(array: Tokens, slot: Block, head: Block, first: Block, side: tl.constexpr) -> Addresses:
+    """The tile that starts at row `first`. `head` is a key head."""
     origin = array.base + slot * array.slot_stride + head * side.fold * array.head_stride
     if side.tile % side.fold == 0:
-        token, member = unfold(0, side)
+        near, far = lanes(side)
         origin += first // side.fold * array.token_stride
+        return Addresses(origin + _offsets(array, near, side), _offsets(array, far, side))
     else:
-        token, member = unfold(first, side)
-    return origin + (token * array.token_stride + member * array.head_stride)
+        row = first + tl.arange(0, side.tile)
+        return Addresses(origin + _offsets(array, row, side), tl.zeros_like(row))
 
 
 @triton.jit
-def _part(rows: Block, keep: Block, width: tl.constexpr, n: tl.constexpr) -> tuple[Block, Block]:
+def addresses(array: Tokens, slot: Block, head: Block, first: Block, side: tl.constexpr) -> Block:
+    """Likewise for an array with one value a row."""
+    rows = locate(array, slot, head, first, side)
+    return rows.near + rows.far
+
+
+@triton.jit
+def _part(rows: Addresses, keep: Block, width: tl.constexpr, n: tl.constexpr) -> tuple[Block, Block]:
     column = width.starts[n] + tl.arange(0, width.parts[n])
+    pointers = rows.near[:, None] + column[None, :] + rows.far[:, None]
     if width.starts[n] + width.parts[n] > width.size:
-        return rows[:, None] + column[None, :], keep[:, None] & (column < width.size)[None, :]
+        return pointers, keep[:, None] & (column < width.size)[None, :]
     else:
-        return rows[:, None] + column[None, :], keep[:, None]
+        return pointers, keep[:, None]
 
 
 @triton.jit
-def load(rows: Block, keep: Block, width: tl.constexpr) -> Tile:
+def load(rows: Addresses, keep: Block, width: tl.constexpr) -> Tile:
     """Rows that are not kept read as zeros."""
     tile = ()
     for n in tl.static_range(len(width.parts)):
@@ -60,12 +91,10 @@ def load(rows: Block, keep: Block, width: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def store(rows: Block, keep: Block, tile: Tile, factor: Block, width: tl.constexpr) -> None:
-    """Stores each row times its factor. A factor of 0 gives 0 even where the row holds NaN."""
+def store(rows: Addresses, keep: Block, tile: Tile, width: tl.constexpr) -> None:
     for n in tl.static_range(len(width.parts)):
         pointers, mask = _part(rows, keep, width, n)
-        scaled = tl.where(factor[:, None] == 0, 0.0, tile[n] * factor[:, None])
-        tl.store(pointers, scaled.to(rows.dtype.element_ty), mask)
+        tl.store(pointers, tile[n].to(pointers.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -84,6 +113,15 @@ def cast(tile: Tile, dtype: tl.constexpr) -> Tile:
 @triton.jit
 def rescale(tile: Tile, factor: Block) -> Tile:
     return [part * factor[:, None] for part in tile]
+
+
+@triton.jit
+def settle(tile: Tile, factor: Block, scrub: tl.constexpr) -> Tile:
+    """Each row times its factor. With `scrub`, a factor of 0 gives 0 even where the row holds NaN."""
+    tile = rescale(tile, factor)
+    if scrub:
+        tile = [tl.where(factor[:, None] == 0, 0.0, part) for part in tile]
+    return tile
 
 
 @triton.jit

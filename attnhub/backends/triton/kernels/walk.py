@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from attnhub.backends.triton.kernels import Block
-from attnhub.backends.triton.kernels.tiles import unfold
+from attnhub.backends.triton.kernels.tiles import lanes, unfold
 
 # A tile's list of steps has this many entries at most, which keeps memory linear. The last stands for all the rest.
 LIST_SIZE = tl.constexpr(128)
@@ -36,13 +36,22 @@ class Tables(NamedTuple):
     other_valid: Block  # [the other side's tokens]
 
 
+class Divisor(NamedTuple):
+    """For n below 2^31, n // value is n * multiplier >> shift. A division proper takes some 20 instructions."""
+
+    value: Block
+    multiplier: Block
+    shift: Block
+
+
 class TileOrder(NamedTuple):
     """Blocks go through `together` of the (slot, head) pairs at once, tile by tile, then on to the next so many."""
 
     slots: Block
-    heads: Block
-    together: Block
-    splits: Block
+    heads: Divisor
+    tiles: Divisor
+    together: Divisor
+    splits: Divisor
 
 
 class Place(NamedTuple):
@@ -72,20 +81,21 @@ class TileRange(NamedTuple):
 
 
 @triton.jit
-def place(order: TileOrder, own: Extent, last_first: tl.constexpr, split: tl.constexpr) -> Place:
-    block, member = _divmod(tl.program_id(0), order.together)
+def place(order: TileOrder, last_first: tl.constexpr, split: tl.constexpr) -> Place:
+    block, member = divide(tl.program_id(0), order.together)
     part = 0
     if split:
-        block, part = _divmod(block, order.splits)
-    batch, tile = _divmod(block, own.tiles)
-    slot, head = _divmod(batch * order.together + member, order.heads)
-    return Place(slot, head, own.tiles - 1 - tile if last_first else tile, part)
+        block, part = divide(block, order.splits)
+    batch, tile = divide(block, order.tiles)
+    slot, head = divide(batch * order.together.value + member, order.heads)
+    return Place(slot, head, order.tiles.value - 1 - tile if last_first else tile, part)
 
 
 @triton.jit
-def _divmod(n: Block, divisor: Block) -> tuple[Block, Block]:
-    quotient = (n.to(tl.uint32) // divisor.to(tl.uint32)).to(tl.int32)  # Unsigned division is the shorter.
-    return quotient, n - quotient * divisor
+def divide(n: Block, by: Divisor) -> tuple[Block, Block]:
+    product = n.to(tl.uint32).to(tl.uint64) * by.multiplier.to(tl.uint32).to(tl.uint64)
+    quotient = (product >> by.shift.to(tl.uint64)).to(tl.int32)
+    return quotient, n - quotient * by.value
 
 
 @triton.jit
@@ -133,8 +143,13 @@ def tile_range(data: Data, tables: Tables, own: Extent, at: Place, walk: tl.cons
 
 @triton.jit
 def own_steps(run: TileRange, order: TileOrder, at: Place, split: tl.constexpr) -> tuple[Block, Block]:
+    """The steps of the run that are this block's.
+
+    Test that there are some before looping over them. Else the path around the loop defines the accumulators ahead of
+    the wait for the last matmul, and ptxas 12.8 answers by waiting for every matmul, one instruction at a time.
+    """
     if split:
-        share = tl.cdiv(run.steps, order.splits)
+        share = tl.cdiv(run.steps, order.splits.value)
         return at.split * share, tl.minimum((at.split + 1) * share, run.steps)
     else:
         return 0, run.steps
@@ -153,12 +168,12 @@ def step_to(
     else:
         first = run.start + step * walk.other.tile
         partial = first < run.full_start
-    lane = tl.arange(0, walk.other.tile)
-    keep = lane < run.stop - first
+    near, far = lanes(walk.other)
+    keep = far < run.stop - first - near
     if walk.listed and walk.packed:
-        keep &= lane >= run.start - first
+        keep &= far >= run.start - first - near
     if walk.gaps:
-        keep &= tl.load(tables.other_valid + (first + lane) // walk.other.fold, keep, other=0) != 0
+        keep &= tl.load(tables.other_valid + (first + near + far) // walk.other.fold, keep, other=0) != 0
     return first, keep, partial | (first + walk.other.tile > run.full_stop)
 
 
@@ -166,12 +181,14 @@ def step_to(
 def hide(s: Block, data: Data, rows: Rows, token: Block, first: Block, walk: tl.constexpr) -> Block:
     """Sets the hidden entries of `s`, `[own rows, other rows]`, to -inf."""
     lane = tl.arange(0, walk.other.tile)[None, :]
+    # In a tensor core's result, bits 1 and 2 of the column come from the thread and the rest from the register. Kept
+    # apart, each comparison is with an immediate, where it would hold a register for every column.
+    fixed, origin = lane & ~6, first + (lane & 6)
+    start, stop = rows.start[:, None] * walk.other.fold, rows.stop[:, None] * walk.other.fold
     if walk.hooks.starts_at_zero and not walk.packed:
-        seen = lane < (rows.stop * walk.other.fold - first)[:, None]
-    else:
-        # One unsigned comparison tests both ends.
-        length = (tl.maximum(rows.stop - rows.start, 0) * walk.other.fold).to(tl.uint32)
-        seen = (lane + (first - rows.start * walk.other.fold)[:, None]).to(tl.uint32) < length[:, None]
+        seen = fixed < stop - origin
+    else:  # One unsigned comparison tests both ends.
+        seen = (fixed + (origin - start)).to(tl.uint32) < tl.maximum(stop - start, 0).to(tl.uint32)
     if walk.listed:
         other, _ = unfold(first, walk.other)
         seen &= walk.hooks.rest(data, rows.b[:, None] if walk.packed else rows.b, token[:, None], other[None, :])
