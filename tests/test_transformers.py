@@ -181,6 +181,7 @@ def test_mask_contents_are_not_read_off_the_cpu():
     "function",
     [
         masking_utils.sliding_window_overlay(3),
+        masking_utils.sliding_window_overlay(0),
         masking_utils.sliding_window_bidirectional_mask_function(2),
         masking_utils.chunked_causal_mask_function(3, torch.tensor([2, 0])),
         masking_utils.or_masks(masking_utils.causal_mask_function, lambda b, h, q, kv: abs(q - kv) < 3),

@@ -44,7 +44,8 @@ class LazyMask:
     def _refuse(*_: Any, **__: Any) -> NoReturn:
         raise UnsupportedError(_READS_THE_MASK)
 
-    __getitem__ = __invert__ = __add__ = __radd__ = __rsub__ = __mul__ = __lt__ = __gt__ = __eq__ = __ne__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+    __getitem__ = __invert__ = __lt__ = __gt__ = __eq__ = __ne__ = _refuse
     __hash__ = object.__hash__
     __torch_function__ = classmethod(_refuse)
 

@@ -89,8 +89,9 @@ class Translation:
             case ["<=", ["kv"], ["q"]]:
                 return self._window(None, 0)
             case [">", ["kv"], ["-", ["q"], int(size)]]:
-                return self._window(size - 1, None)
-            case ["<=" | "<" as op, ["abs", ["-", ["q"], ["kv"]]], int(reach)]:
+                # Qwen2-MoE builds a window of size 0 for the sliding layers that it does not have.
+                return self._window(size - 1, None) if size > 0 else ~masks.window(None, -size)
+            case ["<=" | "<" as op, ["abs", ["-", ["q"], ["kv"]]], int(reach)] if reach > 0:
                 return self._window(*[reach if op == "<=" else reach - 1] * 2)
             case ["==", ["[]", ids, ["b"], ["q"]], ["[]", kv_ids, ["b"], ["kv"]]]:
                 queries = torch.arange(self._sq, device=ids.device) + self._q_offset
