@@ -175,7 +175,7 @@ class Call(Record):
     def structure(self) -> tuple[object, ...]:
         """What kernels are compiled for: everything but sizes that vary at run time, numbers and contents."""
         arrays = tuple((name, array.dtype) for name, array in self.spec_arrays().items())
-        features = (bool(self.softcap), self.result_dtype, self.deterministic, self.has_dlse)
+        features = (self.align == "end", bool(self.softcap), self.result_dtype, self.deterministic, self.has_dlse)
         return (self.dtype, self.d, self.value_size, self.group, _outline(self.mask), arrays, features)
 
 

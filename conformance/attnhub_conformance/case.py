@@ -61,6 +61,6 @@ class Case(Record):
         if framework not in self.frameworks or (self.full_only and tier != "full"):
             return None
         calls = self.calls[: self.core] if tier == "core" else self.calls
-        if framework == "jax" and tier != "full" and self.scenario == "match":
+        if framework == "jax" and tier != "full" and self.scenario != "same_bits":
             calls = calls[:1] if tier == "core" else calls[:1] + calls[1:][-1:]
         return self.but(calls=calls) if calls else None

@@ -12,6 +12,11 @@ from attnhub_conformance.worker import Worker
 Queue = collections.deque[Job]
 
 
+def _cost(queue: Queue) -> int:
+    """Only an order: the dearest go first. Wide kernels take longest to compile."""
+    return sum(len(job.case.calls) for job in queue) + queue[0].case.calls[0].d // 4
+
+
 class Schedule:
     """A queue for each framework and structure, which one worker takes whole.
 
@@ -23,7 +28,7 @@ class Schedule:
         for job in jobs:
             queues[job.framework, job.case.calls[0].structure()].append(job)
         frameworks = list(dict.fromkeys(job.framework for job in jobs))
-        self._waiting = sorted(queues.values(), key=lambda queue: (-frameworks.index(queue[0].framework), len(queue)))
+        self._waiting = sorted(queues.values(), key=lambda queue: (-frameworks.index(queue[0].framework), _cost(queue)))
         self._taken: dict[Worker, Queue] = {}
 
     def next_for(self, worker: Worker) -> Job | None:
