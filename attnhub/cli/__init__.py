@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        return commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
 
     command("info", "show the libraries, devices and backends found").set_defaults(run=machine.info)
 

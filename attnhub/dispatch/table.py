@@ -33,7 +33,6 @@ class Table:
             self.add(measurement)
 
     def add(self, measurement: Measurement) -> None:
-        """Replaces what it changes rather than editing it, since other threads may be reading."""
         profile, family = measurement.profile, distance.family(measurement.profile)
         times = self._times.get(profile, {}) | dict(measurement.times)
         self._times[profile] = {label: time for label, time in times.items() if label not in measurement.wrong}
@@ -42,7 +41,7 @@ class Table:
         if wrong or profile in verdicts:
             self._wrong[profile.kernel] = verdicts | {profile: wrong}
         place = distance.point(profile.coarse(), measurement.device.cores)
-        self._points[family] = self._points.get(family, {}) | {profile: place}
+        self._points.setdefault(family, {})[profile] = place
         self._blends = BoundedCache(2048)
 
     def wrong(self, profile: Profile) -> frozenset[str]:
@@ -68,7 +67,7 @@ class Table:
         to one that is always close.
         """
         here, offered = distance.point(profile, cores), set(labels)
-        points = self._points.get(distance.family(profile), {})
+        points = self._points.get(distance.family(profile), {}).copy()  # Another thread may be tuning.
         gaps = ((math.dist(here, there), other) for other, there in points.items())
         near = [(gap, other) for gap, other in gaps if gap <= radius and not offered.isdisjoint(self._times[other])]
         means: dict[str, float] = {}

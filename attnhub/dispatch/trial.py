@@ -11,11 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from attnhub.dispatch.naming import find
-from attnhub.dispatch.offers import Offer, offers
+from attnhub.dispatch.offers import offers
 from attnhub.spec.problem import ArrayInfo, Problem
 from attnhub.spec.record import Array
 
 Operands = tuple[Any, ...]  # the arguments of a Forward or a Backward
+Pairs = Sequence[tuple[Array, Array]]  # each result, and the reference's
 Timer = Callable[[], float]  # takes one sample, in microseconds
 
 # Some ten times what right kernels differ by: this looks for broken kernels, and leaves the last bit to conformance.
@@ -89,14 +90,8 @@ class Trial:
             return False
         problem, rig = self.problem, self._rig
         tolerance = max(_TOLERANCES["tf32" if problem.tf32 else problem.dtype], _TOLERANCES[problem.out_dtype])
-        if problem.which == "forward":
-            # lse is a logarithm: its errors are absolute.
-            return _rows_agree(rig, *pairs[0], tolerance, 0.0) and all(
-                _elements_agree(rig, *pair, tolerance) for pair in pairs[1:]
-            )
-        # With one key dq and dk are 0 but for rounding, which goes by the size of the other gradients.
-        floor = 0.02 * max(float(_row_sizes(_finite(rig, want)).mean()) for _, want in pairs[:3])
-        return all(_rows_agree(rig, *pair, tolerance, floor) for pair in pairs)
+        agree = _outputs_agree if problem.which == "forward" else _gradients_agree
+        return bool(rig.compile(functools.partial(agree, rig, tolerance))(pairs))
 
     def timer(self, function: Callable[..., Any]) -> Timer:
         return self._rig.timer(function, self._operands, self.problem.bytes_moved)
@@ -124,23 +119,32 @@ def race(timers: Mapping[str, Timer], budget_us: float) -> dict[str, float]:
 
 
 def _reference(problem: Problem, rig: Rig) -> Callable[..., Any]:
-    offer: Offer = next(iter(offers(problem, [find("portable")]).values()))
+    offer = next(iter(offers(problem, [find("portable")]).values()))
     return rig.compile(offer.bind(problem))
 
 
-def _rows_agree(rig: Rig, got: Array, want: Array, tolerance: float, floor: float) -> bool:
+def _outputs_agree(rig: Rig, tolerance: float, pairs: Pairs) -> Array:
+    agree = _rows_agree(rig, *pairs[0], tolerance, 0.0)
+    for got, want in pairs[1:]:  # lse is a logarithm, so its errors are absolute.
+        agree &= _same_specials(rig, got, want) & (abs(_finite(rig, got) - _finite(rig, want)) <= tolerance).all()
+    return agree
+
+
+def _gradients_agree(rig: Rig, tolerance: float, pairs: Pairs) -> Array:
+    # With one key dq and dk are 0 but for rounding, which goes by the size of dv.
+    floor = 0.02 * _row_sizes(_finite(rig, pairs[2][1])).mean()
+    return rig.xp.stack([_rows_agree(rig, got, want, tolerance, floor) for got, want in pairs]).all()
+
+
+def _rows_agree(rig: Rig, got: Array, want: Array, tolerance: float, floor: Array) -> Array:
     """Each row's error is small beside that row and the mean row."""
     sizes = _row_sizes(_finite(rig, want))
     errors = _row_sizes(_finite(rig, got) - _finite(rig, want))
-    return _same_specials(rig, got, want) and bool((errors <= tolerance * (sizes + sizes.mean() + floor)).all())
+    return _same_specials(rig, got, want) & (errors <= tolerance * (sizes + sizes.mean() + floor)).all()
 
 
-def _elements_agree(rig: Rig, got: Array, want: Array, tolerance: float) -> bool:
-    return _same_specials(rig, got, want) and bool((abs(_finite(rig, got) - _finite(rig, want)) <= tolerance).all())
-
-
-def _same_specials(rig: Rig, got: Array, want: Array) -> bool:
-    return all(bool((test(got) == test(want)).all()) for test in (rig.xp.isnan, rig.xp.isposinf, rig.xp.isneginf))
+def _same_specials(rig: Rig, got: Array, want: Array) -> Array:
+    return (rig.xp.isfinite(got) & rig.xp.isfinite(want) | (got == want) | rig.xp.isnan(got) & rig.xp.isnan(want)).all()
 
 
 def _finite(rig: Rig, x: Array) -> Array:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from attnhub.dispatch.trial import Operands, Timer
 from attnhub.spec.problem import ArrayInfo
@@ -23,7 +23,7 @@ class JaxRig:
     xp = jnp
 
     def __init__(self, device: Any) -> None:
-        self._device, self._seeds = device, itertools.count()
+        self._device, self._generator = device, np.random.default_rng(0)
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
@@ -31,9 +31,9 @@ class JaxRig:
             yield
 
     def normal(self, info: ArrayInfo, deviation: float) -> Array:
-        # Drawn in bfloat16, JAX's normal takes only 128 values.
-        wide = jnp.promote_types(info.dtype, jnp.float32)
-        return (jax.random.normal(jax.random.key(next(self._seeds)), info.shape, wide) * deviation).astype(info.dtype)
+        """Drawn on the host, which is quicker than compiling a generator for each shape."""
+        values = self._generator.standard_normal(info.shape, np.float32) * np.float32(deviation)
+        return self.own(values.astype(jnp.dtype(info.dtype)))
 
     def own(self, array: Array) -> Array:
         return jax.device_put(array, self._device)

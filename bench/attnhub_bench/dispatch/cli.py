@@ -59,6 +59,7 @@ def _measure(args: argparse.Namespace) -> bool:
 def _check(args: argparse.Namespace) -> bool:
     device, deadline = _device(args), time.monotonic() + args.deadline
     tiny, results, met = device == "cpu", dict[str, Any](), []
+    against = args.against and _read(args.against)
     args.output.mkdir(parents=True, exist_ok=True)
 
     def save(part: str, rows: object, text: str) -> None:
@@ -71,7 +72,7 @@ def _check(args: argparse.Namespace) -> bool:
     if "regret" in args.parts:
         seconds = args.deadline * (REGRET_SHARE if len(args.parts) > 1 else 1)
         outcome = _survey(args, shapes.unmeasured(args.shapes, args.seed), seconds, args.output / "times.jsonl")
-        found = _regrets(outcome.measurements, args.against)
+        found = _regrets(outcome.measurements, against)
         met += [_complete(outcome), tiny or regret.meets_target(found)]
         save("regret", [one.behind for one in found], regret.format_regrets(found))
     if "host" in args.parts:
@@ -88,15 +89,15 @@ def _check(args: argparse.Namespace) -> bool:
 
 
 def _score(args: argparse.Namespace) -> bool:
-    found = _regrets(_read(args.times), args.against)
+    found = _regrets(_read(args.times), args.against and _read(args.against))
     print(regret.format_regrets(found))
     return regret.meets_target(found)
 
 
-def _regrets(timed: Sequence[Measurement], against: Path | None) -> list[regret.Regret]:
+def _regrets(timed: Sequence[Measurement], against: list[Measurement] | None) -> list[regret.Regret]:
     if not timed:
         return []
-    return regret.regrets(timed, [_read(against)] if against else shipped.measurements_for(timed[0].device))
+    return regret.regrets(timed, [against] if against else shipped.measurements_for(timed[0].device))
 
 
 def _read(path: Path) -> list[Measurement]:

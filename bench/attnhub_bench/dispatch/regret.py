@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from attnhub.dispatch.distance import family
 from attnhub.dispatch.measurement import Measurement
 from attnhub.dispatch.prediction import predict
 from attnhub.dispatch.table import Table
@@ -38,13 +39,17 @@ def regrets(timed: Sequence[Measurement], shipped: Sequence[Sequence[Measurement
     for one in timed:
         tables = whole
         if one.profile in measured:
-            tables = [Table(other for other in source if other.profile != one.profile) for source in shipped]
+            tables = [Table(_others(one, source)) for source in shipped]
         estimates = {label: time for label, time in one.estimates.items() if label in one.times}
         if estimates:
             predictions = predict(one.profile, one.device.cores, estimates, Table(), tables)
             label, prediction = min(predictions.items(), key=lambda item: item[1].cost)
             found.append(Regret(one, label, prediction.basis, prediction.microseconds))
     return found
+
+
+def _others(one: Measurement, source: Sequence[Measurement]) -> list[Measurement]:
+    return [other for other in source if family(other.profile) == family(one.profile) and other.profile != one.profile]
 
 
 def meets_target(found: Sequence[Regret]) -> bool:
