@@ -2,7 +2,7 @@
 
 # A subpackage's first import binds its name here. That happens now, so that it cannot later hide `backends()`.
 from attnhub import backends as _backends  # noqa: F401
-from attnhub import masks
+from attnhub import integrations, masks
 from attnhub.api import attention, attention_backward, explain, tune
 from attnhub.dispatch.naming import use
 from attnhub.dispatch.registry import backends, hookimpl
@@ -22,6 +22,7 @@ __all__ = [
     "backends",
     "explain",
     "hookimpl",
+    "integrations",
     "masks",
     "tune",
     "use",

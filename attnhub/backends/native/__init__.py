@@ -53,6 +53,9 @@ class Native(Backend):
         fast = problem.device.platform == "cpu" or (problem.sq >= 1024 and problem.keys_per_query >= 1024)
         return [Candidate(None, estimate(problem, efficiency=0.7 if fast else 0.4))]
 
+    def compiles_per_shape(self, problem: Problem, config: Any) -> bool:
+        return problem.device.platform == "cuda"  # cuDNN builds a plan for each.
+
     def forward(self, problem: Problem, config: Any) -> Forward:
         forward: Forward = _kernels(problem).bind_forward(problem)
         return forward

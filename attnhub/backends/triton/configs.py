@@ -1,11 +1,18 @@
-"""The tile configurations worth trying, and how work is split and ordered."""
+"""The tile configurations worth timing for a problem, within the device's shared memory.
+
+The tables come from sweeps on an H100. `speed` is a configuration's rate on long walks there, against the best of its
+row; on short walks narrow tiles win, as they compute less that is hidden and more blocks share a multiprocessor.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from attnhub.backends.triton.static import Width
-from attnhub.plugin import ITEM_SIZES, Candidate, Problem, estimate
+from attnhub.plugin import ITEM_SIZES, Candidate, Device, Problem, estimate, key_ranges
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,25 +21,146 @@ class Config:
     tile_k: int
     warps: int
     stages: int
-    registers: int | None = None
+    registers: int | None = None  # A cap lets more blocks share a multiprocessor.
 
     def __str__(self) -> str:
-        return f"{self.tile_q}x{self.tile_k}w{self.warps}s{self.stages}" + (
-            f"r{self.registers}" if self.registers else ""
-        )
+        return f"{self.tile_q}x{self.tile_k}w{self.warps}s{self.stages}{f'r{self.registers}' if self.registers else ''}"
 
 
 @dataclasses.dataclass(frozen=True)
 class BackwardConfig:
     dq: Config
     dkv: Config
-    apart: bool = False
+    apart: bool = False  # dk and dv take a launch each: a fifth matmul, but half the accumulators
 
     def __str__(self) -> str:
-        return f"dq:{self.dq},dkv:{self.dkv}"
+        return f"dq:{self.dq},{'dk+dv' if self.apart else 'dkv'}:{self.dkv}"
+
+
+class _Row(NamedTuple):
+    width: int  # the most that the padded d + d_v may be
+    forward: Sequence[tuple[Config, float]]
+    backward: Sequence[tuple[BackwardConfig, float]]
+
+
+_C, _B = Config, BackwardConfig
+_16_BIT = (
+    _Row(
+        64,
+        [(_C(64, 64, 4, 3), 1), (_C(64, 32, 4, 3), 0.83), (_C(64, 32, 4, 3, 64), 0.84)],
+        [
+            (_B(_C(64, 64, 4, 3), _C(64, 64, 4, 3)), 1),
+            (_B(_C(64, 32, 4, 3), _C(32, 64, 4, 3)), 0.89),
+            (_B(_C(64, 32, 4, 3), _C(32, 64, 4, 3, 96)), 0.9),
+        ],
+    ),
+    _Row(
+        128,
+        [(_C(64, 64, 4, 3), 1), (_C(64, 32, 4, 3), 0.83), (_C(64, 16, 4, 4), 0.6)],
+        [
+            (_B(_C(128, 64, 8, 3), _C(64, 64, 4, 3)), 1),
+            (_B(_C(64, 32, 4, 3), _C(64, 64, 4, 3)), 0.94),
+            (_B(_C(64, 32, 4, 3, 96), _C(64, 64, 4, 3)), 0.95),
+            (_B(_C(64, 32, 4, 3), _C(32, 64, 4, 3)), 0.85),
+        ],
+    ),
+    _Row(
+        192,
+        [(_C(128, 64, 4, 3), 1), (_C(64, 64, 4, 3), 0.93), (_C(64, 32, 4, 3), 0.8)],
+        [
+            (_B(_C(64, 64, 4, 3), _C(32, 64, 4, 3)), 1),
+            (_B(_C(64, 64, 4, 3), _C(64, 64, 4, 3)), 0.9),
+            (_B(_C(64, 32, 4, 3), _C(32, 64, 4, 3)), 0.97),
+        ],
+    ),
+    _Row(
+        256,
+        [(_C(128, 128, 8, 3), 1), (_C(64, 64, 4, 3), 0.96), (_C(128, 32, 4, 3), 0.88), (_C(64, 32, 4, 3), 0.87)],
+        [
+            (_B(_C(128, 64, 8, 3), _C(64, 128, 8, 3)), 1),
+            (_B(_C(128, 64, 8, 3), _C(32, 64, 4, 3)), 0.93),
+            (_B(_C(64, 32, 4, 4), _C(32, 64, 4, 3)), 0.86),
+        ],
+    ),
+    _Row(
+        320,
+        [(_C(128, 64, 8, 3), 1), (_C(64, 64, 4, 2), 0.85), (_C(64, 32, 4, 3), 0.74)],
+        [(_B(_C(128, 64, 8, 3), _C(32, 64, 4, 3)), 1), (_B(_C(64, 32, 4, 3), _C(32, 64, 4, 3)), 0.95)],
+    ),
+    _Row(
+        512,
+        [(_C(128, 64, 8, 2), 1), (_C(64, 32, 4, 2), 0.82)],
+        [
+            (_B(_C(128, 32, 8, 3), _C(32, 128, 8, 3), apart=True), 1),
+            (_B(_C(64, 32, 4, 3), _C(32, 64, 4, 3), apart=True), 0.85),
+        ],
+    ),
+)
+_32_BIT = (
+    _Row(128, [(_C(64, 64, 4, 2), 1)], [(_B(_C(64, 32, 4, 2), _C(32, 64, 4, 2)), 1)]),
+    _Row(256, [(_C(128, 32, 8, 2), 1), (_C(64, 32, 4, 2), 0.78)], [(_B(_C(64, 32, 4, 2), _C(32, 64, 4, 2)), 1)]),
+    # With 32 rows of their own here, ptxas 12.8 gives up on registers and the kernels take 20 to 45 times as long.
+    _Row(512, [(_C(16, 32, 4, 2), 1)], [(_B(_C(16, 32, 4, 2), _C(32, 16, 4, 2)), 1)]),
+)
+_FEW_ROWS = ((_C(16, 128, 4, 3), 0.5), (_C(16, 64, 4, 3), 0.48))
+# (own rows, walked rows, stages), largest first, for a device on which nothing above fits.
+_SMALLER = ((64, 32, 2), (32, 32, 2), (32, 16, 2), (16, 16, 2), (16, 16, 1))
+
+# The most that one block can have, in KB. Other NVIDIA GPUs from sm80 on have 99, and AMD's at least 64.
+_SHARED_MEMORY = {"sm80": 163, "sm87": 163, "sm90": 227, "sm100": 227, "sm103": 227, "sm110": 227}
+
+
+def shared_memory(device: Device) -> int:
+    return 1024 * _SHARED_MEMORY.get(device.arch, 64 if device.platform == "rocm" else 99)
 
 
 def candidates(p: Problem) -> list[Candidate]:
-    width = max(Width.of(p.d).padded, Width.of(p.d_v).padded) * ITEM_SIZES[p.dtype] // 2
-    f = Config(64, 64, 4, 2) if width <= 256 and p.dtype != "float32" else Config(32, 32, 4, 1)
-    return [Candidate(f if p.which == "forward" else BackwardConfig(f, f), estimate(p, 0.55))]
+    width = Width.of(p.d).padded + Width.of(p.d_v).padded
+    row = next(row for row in (_32_BIT if p.dtype == "float32" else _16_BIT) if width <= row.width)
+    smaller = [
+        (own, other, stages) for own, other, stages in _SMALLER if own == 16 or width * ITEM_SIZES[p.dtype] <= 1024
+    ]
+    listed: Sequence[tuple[Config | BackwardConfig, float]]
+    spare: Sequence[Config | BackwardConfig]
+    if p.which == "forward":
+        few_rows = p.typical_lengths[0] * p.group <= 32 < p.keys_per_query / 4 and p.dtype != "float32"
+        listed = [*row.forward, *(_FEW_ROWS if few_rows else ())]
+        spare = [Config(own, other, 4, stages) for own, other, stages in smaller]
+    else:
+        listed = row.backward
+        spare = [_B(_C(own, other, 4, n), _C(other, own, 4, n), apart=width > 320) for own, other, n in smaller]
+    suited = [(config, speed) for config, speed in listed if _suits(p, config)]
+    suited = suited or [(next((config for config in spare if _suits(p, config)), spare[-1]), 1)]
+    return [Candidate(config, _estimate(p, config, speed)) for config, speed in suited]
+
+
+def _suits(p: Problem, config: Config | BackwardConfig) -> bool:
+    d, both = Width.of(p.d).padded, Width.of(p.d).padded + Width.of(p.d_v).padded
+    if isinstance(config, Config):
+        kernels = [(config, config.tile_q * d, config.tile_k * both)]
+    else:
+        dq, dkv = config.dq, config.dkv
+        kernels = [(dq, dq.tile_q * both, dq.tile_k * both), (dkv, dkv.tile_k * both, dkv.tile_q * (both + 8))]
+    for kernel, own, walked in kernels:
+        # The caps were found for kernels with no softcap and no mask beyond a range, and others would spill.
+        if kernel.registers and (p.device.arch != "sm90" or p.softcap or key_ranges(p.mask).rest is not None):
+            return False
+        if p.device.platform == "rocm" and kernel.stages > 2:  # Triton's AMD pipeline is built for two.
+            return False
+        # float32 operands are kept as two tf32 halves.
+        elements = own * (2 if p.dtype == "float32" else 1) + kernel.stages * walked
+        if elements * ITEM_SIZES[p.dtype] + 1024 > shared_memory(p.device):
+            return False
+    return True
+
+
+def _estimate(p: Problem, config: Config | BackwardConfig, speed: float) -> float:
+    """Allows for the rows that a tile leaves empty, and for about one tile of hidden entries on each walk."""
+    if isinstance(config, Config):
+        tile_q, walked = config.tile_q, float(config.tile_k)
+    else:
+        tile_q, walked = config.dq.tile_q, (config.dq.tile_k + config.dkv.tile_q + config.dkv.tile_k / 2) / 2.5
+    rows, keys = p.sq * p.group, max(p.keys_per_query, 1)
+    empty_rows = -(-rows // tile_q) * tile_q / max(rows, 16)
+    waste = empty_rows * (keys + 1.2 * walked) / (keys + 16) / speed
+    return estimate(p, efficiency=0.1 if p.dtype == "float32" else 0.55) * math.sqrt(waste)

@@ -6,14 +6,16 @@ import math
 from collections.abc import Sequence
 
 from attnhub.backends.triton.configs import BackwardConfig, Config
-from attnhub.backends.triton.kernels import backward, forward
+from attnhub.backends.triton.kernels import backward, forward, prepare, softmax, tiles, walk
 from attnhub.backends.triton.kernels.backward import RowStats
 from attnhub.backends.triton.kernels.tiles import Tokens
 from attnhub.backends.triton.operands import Operands
 from attnhub.backends.triton.static import Width
 from attnhub.backends.triton.walker import Walker
-from attnhub.frameworks.triton import Buffer, Launch, Program, Stride, bind
+from attnhub.frameworks.triton import Buffer, Launch, Program, Stride, bind, fix_cache_keys
 from attnhub.plugin import Array, Backward, Forward, Gradients, Problem
+
+fix_cache_keys(tiles, softmax, walk, prepare, forward, backward)
 
 
 def bind_forward(problem: Problem, config: Config) -> Forward:
@@ -48,7 +50,7 @@ def forward_program(p: Problem, config: Config) -> Program:
     launches = [*queries.preparation, queries.launch(forward.forward, x.q, x.k, x.v, x.sinks, *targets)]
     if splits > 1:
         args = (*targets, out, lse, (splits, x.slots, p.sq, p.hq))
-        launches.append(Launch(forward.combine, x.slots * p.sq * p.hq, args, Width.of(p.d_v)))
+        launches.append(Launch(forward.combine, x.slots * p.sq * p.hq, args, Width.of(p.d_v), warps=1))
     return Program(x.inputs, launches, [out.base, lse and lse.base])
 
 
@@ -57,13 +59,17 @@ def backward_program(p: Problem, config: BackwardConfig) -> Program:
     x = Operands(p)
     out, lse, dout, dlse = x.contiguous(p.out.shape, p.out_dtype), x.per_row(), x.given(p.dout), x.per_row()
     dq, dk, dv = (x.contiguous(info.shape, p.dtype) for info in (p.q, p.k, p.v))
+    cast_dout = None if p.out_dtype == p.dtype else x.contiguous(p.out.shape, p.dtype)
     sink_parts = x.sinks and x.per_row()
 
     queries = Walker(x, config.dq, own_keys=False, may_split=False)
     rows = queries.own.tiles * config.dq.tile_q
     stats = RowStats(Buffer((x.slots, p.hk, rows, backward.STATS.value), "float32"), Stride(rows))
     reads = (x.q, x.k, x.v, x.sinks, out, lse, dout, dlse if "lse_gradient" in p.features else None)
-    launches = [*queries.preparation, queries.launch(backward.query_gradients, *reads, dq, sink_parts, stats)]
+    launches = [
+        *queries.preparation,
+        queries.launch(backward.query_gradients, *reads, dq, cast_dout, sink_parts, stats),
+    ]
 
     keys = Walker(x, config.dkv, own_keys=True)
     dk_parts, dv_parts = (
@@ -71,7 +77,7 @@ def backward_program(p: Problem, config: BackwardConfig) -> Program:
     )
     launches += keys.preparation
     for targets in [(dk_parts, None), (None, dv_parts)] if config.apart else [(dk_parts, dv_parts)]:
-        launches.append(keys.launch(backward.key_gradients, x.q, x.k, x.v, dout, stats, *targets))
+        launches.append(keys.launch(backward.key_gradients, x.q, x.k, x.v, cast_dout or dout, stats, *targets))
     if keys.splits > 1:
         launches += [_add_splits(dk_parts, dk, keys.splits), _add_splits(dv_parts, dv, keys.splits)]
 

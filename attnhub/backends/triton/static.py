@@ -63,16 +63,6 @@ class Walk:
 
 
 @dataclasses.dataclass(frozen=True)
-class X:
-    lag: int = 0
-    regq: int = 0
-    order: int = 0
-
-
-XS = [X()]
-
-
-@dataclasses.dataclass(frozen=True)
 class Static:
     walk: Walk
     d: Width
@@ -80,7 +70,6 @@ class Static:
     score: str  # "plain", "scaled", "softcap" or "fast_softcap"
     precision: str  # of float32 products
     split: bool
-    x: object
 
 
 def next_power_of_2(n: int) -> int:

@@ -9,13 +9,12 @@ from attnhub.backends.triton.hooks import hooks_for
 from attnhub.backends.triton.kernels import prepare
 from attnhub.backends.triton.kernels.walk import LIST_SIZE, RUN_FIELDS, Divisor, Extent, Rows, Tables, TileOrder
 from attnhub.backends.triton.operands import Operands
-from attnhub.backends.triton.static import XS, Side, Static, Walk, Width
+from attnhub.backends.triton.static import Side, Static, Walk, Width
 from attnhub.frameworks.triton import Buffer, Launch
 from attnhub.plugin import ITEM_SIZES, Problem, UnsupportedError
 
 _MAX_ROWS = 2**31 - 2**10  # Rows and blocks are counted in 32 bits.
 _L2_SHARE = 16 << 20  # A third of an H100's; 4 MiB timed the same there.
-FORCE = [0]
 
 
 class Walker:
@@ -36,25 +35,21 @@ class Walker:
         self._walk = Walk(hooks, own, other, x.packed, "lengths" in p.features, x.packed and other_lengths is not None)
         self.preparation, self._tables = self._prepare()
 
-        q_len, kv_len = p.typical_lengths
-        rows_in_all = q_len * p.group if own_keys else kv_len
-        mean_walk = p.keys_per_query / kv_len * rows_in_all
-        longest_walk = min(2 * mean_walk, rows_in_all)  # as under a causal mask
+        mean_walk, longest_walk = _walks(p, own, own_keys)
         self._pairs = x.slots * p.hk
         self._together = _together(p, self._pairs, longest_walk)
+        tiles, cores = self._pairs * self.own.tiles, 8 if p.device.platform == "cpu" else p.device.cores
         self.splits = 1
-        if may_split:
-            at_once = _blocks_at_once(p, config, own)
-            self.splits = _splits(
-                self._pairs * self.own.tiles, mean_walk / other.tile, longest_walk / other.tile, at_once
-            )
-            self.splits = FORCE[0] or self.splits
+        if may_split and tiles < 2 * cores:
+            # Decoding is bound by memory, which one block on each core saturates. Other work needs eight warps.
+            at_once = cores if own.tile < 64 else cores * max(8 // config.warps, 1)
+            self.splits = _splits(tiles, mean_walk / other.tile, longest_walk / other.tile, at_once)
 
     def launch(self, kernel: Any, *arrays: Any) -> Launch:
         x, p, config = self._x, self._x.problem, self._config
         kind, score = x.score()
         precision = "ieee" if p.dtype != "float32" or p.device.platform != "cuda" else "tf32" if p.tf32 else "tf32x3"
-        static = Static(self._walk, Width.of(p.d), Width.of(p.d_v), kind, precision, self.splits > 1, XS[0])
+        static = Static(self._walk, Width.of(p.d), Width.of(p.d_v), kind, precision, self.splits > 1)
         order = TileOrder(x.slots, *map(divisor, (p.hk, self.own.tiles, self._together, self.splits)))
         args = (*arrays, score, x.data, self._tables, self.own, order)
         programs = self._pairs * self.own.tiles * self.splits
@@ -72,7 +67,12 @@ class Walker:
             rows=Buffer((len(Rows._fields), own.tokens), "int32") if walk.packed else None,
             other_valid=Buffer((other.tokens,), "int32") if walk.gaps else None,
         )
-        extremes = Buffer((x.slots, walk.hooks.terms, 2, other.tiles), "int64") if walk.hooks.terms else None
+        wide = any(array.dtype == "int64" for array in x.arrays)  # Without one, JAX may have no 64-bit types.
+        extremes = (
+            Buffer((x.slots, walk.hooks.terms, 2, other.tiles), "int64" if wide else "int32")
+            if walk.hooks.terms
+            else None
+        )
         launches = []
         if extremes or walk.gaps:
             args = (x.data, x.problem.b, other, tables.other_valid, extremes)
@@ -87,16 +87,19 @@ def divisor(value: int) -> Divisor:
     return Divisor(value, -(-(1 << shift) // value) - (1 << 32), shift)
 
 
+def _walks(p: Problem, own: Side, own_keys: bool) -> tuple[float, float]:
+    """Estimates of the mean and the greatest number of rows that a tile walks over."""
+    q_len, kv_len = p.typical_lengths
+    own_rows, other_rows = (kv_len, q_len * p.group) if own_keys else (q_len * p.group, kv_len)
+    sequences = min(max(own.tile / own_rows, 1), p.b) if p.layout == "packed" else 1
+    mean = p.keys_per_query / kv_len * other_rows
+    return sequences * mean, sequences * min(2 * mean, other_rows)  # as under a causal mask
+
+
 def _together(p: Problem, pairs: int, walk: float) -> int:
     """How many (slot, head) pairs are in flight at once: as many as keep the rows that they walk over in L2."""
     most = int(_L2_SHARE / ((walk + 256) * (p.d + p.d_v) * ITEM_SIZES[p.dtype]))
     return next(count for count in range(min(max(most, 1), 32), 0, -1) if pairs % count == 0)
-
-
-def _blocks_at_once(p: Problem, config: Config, own: Side) -> int:
-    """How many blocks keep the device busy. Decoding is bound by memory, which one block on each core saturates."""
-    cores = 8 if p.device.platform == "cpu" else p.device.cores
-    return cores if own.tile < 64 else cores * max(8 // config.warps, 1)
 
 
 def _splits(tiles: int, mean_steps: float, longest_steps: float, at_once: int) -> int:

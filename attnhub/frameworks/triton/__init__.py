@@ -6,11 +6,11 @@ import importlib
 from collections.abc import Callable, Sequence
 
 from attnhub.frameworks.triton.program import Buffer, Const, Launch, Program, Stride
-from attnhub.frameworks.triton.source import define
+from attnhub.frameworks.triton.source import define, fix_cache_keys
 from attnhub.spec.problem import Device
 from attnhub.spec.record import Array
 
-__all__ = ["Buffer", "Const", "Launch", "Program", "Stride", "bind", "define"]
+__all__ = ["Buffer", "Const", "Launch", "Program", "Stride", "bind", "define", "fix_cache_keys"]
 
 
 def bind(program: Program, framework: str, device: Device) -> Callable[[Sequence[Array]], list[Array | None]]:

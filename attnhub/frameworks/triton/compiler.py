@@ -17,7 +17,7 @@ _kernels: dict[Hashable, Any] = {}
 
 
 def compile_all(entries: Sequence[Entry], device: Device) -> list[Any]:
-    """Triton's CompiledKernel for each entry. Those that are new compile side by side: most of that is outside Python."""
+    """Triton's CompiledKernel for each entry. New ones compile side by side, mostly outside Python."""
     keys = [(entry.function, entry.types, entry.aligned, entry.launch[3:], device) for entry in entries]
     new = {key: entry for key, entry in zip(keys, entries, strict=True) if key not in _kernels}
     if new:
@@ -36,5 +36,5 @@ def _compile(entry: Entry, device: Device) -> Any:
         options |= {"maxnreg": launch.registers} if launch.registers else {}
     else:
         target = GPUTarget("hip", device.arch, 64 if device.arch.startswith("gfx9") else 32)
-    source = ASTSource(entry.function, signature, {"static": launch.static}, attributes)
+    source = ASTSource(entry.function, signature, {"static": entry.static}, attributes)
     return triton.compile(source, target=target, options=options)

@@ -6,8 +6,13 @@ multiple of 16, which would compile anew for a new length. The entry takes point
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import hashlib
+from collections.abc import Hashable
 from typing import Any, NamedTuple
+
+import triton.language as tl
 
 from attnhub.frameworks.triton.program import Buffer, Const, Launch, Program, Stride
 from attnhub.frameworks.triton.source import define
@@ -16,14 +21,39 @@ _TYPES = {"bool": "i1", "int8": "i8", "uint8": "u8", "int16": "i16", "int32": "i
 _TYPES |= {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Constants:
+    """Makes a dataclass's attributes compile-time constants at any depth, so that a kernel can hand them on."""
+
+    wrapped: Hashable
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(object.__getattribute__(self, "wrapped"), name)
+        if name.startswith("_"):
+            return value
+        return tuple(map(tl.constexpr, value)) if isinstance(value, tuple) else tl.constexpr(_constants(value))
+
+    def __repr__(self) -> str:
+        return hashlib.sha256(repr(self.wrapped).encode()).hexdigest()[:24]  # Triton puts it in names and keys.
+
+
+def _constants(value: Hashable) -> Hashable:
+    return _Constants(value) if dataclasses.is_dataclass(value) else value
+
+
 class Entry(NamedTuple):
-    """Call `function(*reads, *scalars, *writes, launch.static)`."""
+    """Call `function(*reads, *scalars, *writes, static)`."""
 
     function: Any
     reads: list[Buffer]
     scalars: list[int | float]
     writes: list[Buffer]
     launch: Launch
+
+    @property
+    def static(self) -> Hashable:
+        """The launch's, as the compiler needs it. The interpreter takes it as it is."""
+        return _constants(self.launch.static)
 
     @property
     def types(self) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ def bind(program: Program, device: Device) -> Callable[[Sequence[Array]], list[A
     def run(inputs: Sequence[Array]) -> list[Array | None]:
         arrays = dict(zip(program.inputs, inputs, strict=True))
         for step in steps:
-            shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in step.writes]
+            shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in step.writes]  # type: ignore[no-untyped-call]
             arrays.update(
                 zip(step.writes, launch(step, [arrays[buffer] for buffer in step.reads], shapes), strict=True)
             )
@@ -43,7 +43,7 @@ def _launch(step: Entry, reads: list[Array], shapes: list[jax.ShapeDtypeStruct])
         grid=(launch.programs,),
         num_warps=launch.warps,
         num_stages=launch.stages,
-        static=launch.static,
+        static=step.static,
     )
     return written
 

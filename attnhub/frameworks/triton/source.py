@@ -1,4 +1,4 @@
-"""Turns generated source text into Triton functions."""
+"""Turns generated source text into Triton functions, with keys that hold from one process to the next."""
 
 from __future__ import annotations
 
@@ -23,3 +23,15 @@ def define(source: str, names: Mapping[str, object] = types.MappingProxyType({})
     vars(module).update(names, triton=triton, tl=tl)
     exec(compile(source, path, "exec"), vars(module))
     return module
+
+
+def fix_cache_keys(*modules: types.ModuleType) -> None:
+    """Hashes these modules' kernels now, in order. Call it before any is used.
+
+    In Triton 3.6 a function's key for the disk cache depends on which of its callees were hashed before it, so a
+    process that met its kernels in another order would compile them all again.
+    """
+    for module in modules:
+        for value in vars(module).values():
+            if isinstance(value, triton.JITFunction):
+                hash(value)

@@ -29,7 +29,7 @@ def launcher(entry: Entry, kernel: Any) -> Launcher:
     """Launches on the current device. `kernel[grid](...)` would spend microseconds on hooks and metadata."""
     run = kernel.run  # This loads the binary, which sets `kernel.function`.
     function, metadata = kernel.function, kernel.packed_metadata
-    programs, scalars, static = entry.launch.programs, entry.scalars, entry.launch.static
+    programs, scalars, static = entry.launch.programs, entry.scalars, entry.static
 
     def launch(stream: int, reads: Sequence[int], writes: Sequence[int]) -> None:
         run(programs, 1, 1, stream, function, metadata, None, None, None, *reads, *scalars, *writes, static)

@@ -15,7 +15,6 @@ from attnhub.backends.triton.kernels.softmax import LOG2_E, Score
 from attnhub.backends.triton.kernels.tiles import Tokens
 from attnhub.backends.triton.kernels.walk import Data, Extent, Place, Tables, TileOrder
 
-
 # A row's lse and delta are stored twice over. That makes a tile's worth wide enough for Triton to copy it to shared
 # memory once; anything narrower, every thread copies for itself, in 32 loads a step.
 STATS = tl.constexpr(4)
@@ -45,6 +44,7 @@ def query_gradients(
     dout: Tokens,
     dlse: Tokens,
     dq: Tokens,
+    cast_dout: Tokens,
     sink_parts: Tokens,
     stats: RowStats,
     score: Score,
@@ -54,7 +54,9 @@ def query_gradients(
     order: TileOrder,
     c: tl.constexpr,
 ) -> None:
-    """`sink_parts`, shaped as lse, gets each row's share of its sink's gradient."""
+    """`cast_dout` gets dout in q's dtype, where it has another. `sink_parts`, shaped as lse, gets each row's share of
+    its sink's gradient.
+    """
     at = walk.place(order, True, False)
     first_row = at.tile * c.walk.own.tile
     token, _ = tiles.unfold(first_row, c.walk.own)
@@ -63,7 +65,9 @@ def query_gradients(
     rows = walk.own_rows(data, tables, own, at.slot, token, c.walk)
     q_tile = tiles.load(tiles.locate(q, at.slot, at.head, first_row, c.walk.own), stored, c.d)
     dout_tile = tiles.load(tiles.locate(dout, at.slot, at.head, first_row, c.walk.own), stored, c.d_v)
-    dout_tile = tiles.cast(dout_tile, q.base.dtype.element_ty)
+    if cast_dout is not None:
+        dout_tile = tiles.cast(dout_tile, q.base.dtype.element_ty)
+        tiles.store(tiles.locate(cast_dout, at.slot, at.head, first_row, c.walk.own), stored, dout_tile, c.d_v)
     out_tile = tiles.load(tiles.locate(out, at.slot, at.head, first_row, c.walk.own), stored, c.d_v)
     row_lse = tl.load(tiles.addresses(lse, at.slot, at.head, first_row, c.walk.own), stored, other=0.0)
 
@@ -86,17 +90,12 @@ def query_gradients(
             first, keep, partial = walk.step_to(step, run, tables, own, at, c.walk)
             k_tile = tiles.load(tiles.locate(k, at.slot, at.head, first, c.walk.other), keep, c.d)
             v_tile = tiles.load(tiles.locate(v, at.slot, at.head, first, c.walk.other), keep, c.d_v)
-            if c.x.order == 1:
-                dp = tiles.pair_products(dout_tile, v_tile, c.precision)
             shaped = softmax.shape(tiles.pair_products(q_tile, k_tile, c.precision), score, c.score)
-            if c.x.order == 2:
-                dp = tiles.pair_products(dout_tile, v_tile, c.precision)
             s = shaped
             if partial:
                 s = walk.hide(s, data, rows, token, first, c.walk)
             p = tl.exp2(s * score.to_log2 - lse_log2[:, None])
-            if c.x.order == 0:
-                dp = tiles.pair_products(dout_tile, v_tile, c.precision)
+            dp = tiles.pair_products(dout_tile, v_tile, c.precision)
             ds = softmax.score_gradient(p, dp, delta[:, None], shaped, c.score)
             total = tiles.accumulate(total, ds, k_tile, c.precision)
 
@@ -140,7 +139,6 @@ def key_gradients(
             first, keep, partial = walk.step_to(step, run, tables, own, at, c.walk)
             q_tile = tiles.load(tiles.locate(q, at.slot, at.head, first, c.walk.other), keep, c.d)
             dout_tile = tiles.load(tiles.locate(dout, at.slot, at.head, first, c.walk.other), keep, c.d_v)
-            dout_tile = tiles.cast(dout_tile, q.base.dtype.element_ty)
             twice = tl.load(_stats_at(stats, order, at, first, c.walk.other.tile), keep[:, None], other=0.0)
             lse_log2, delta = tl.split(tl.split(tl.permute(tl.reshape(twice, (c.walk.other.tile, 2, 2)), (0, 2, 1)))[0])
             shaped = softmax.shape(tiles.pair_products(k_tile, q_tile, c.precision), score, c.score)

@@ -8,7 +8,7 @@ from attnhub.backends.triton.kernels.softmax import LOG2_E, Score, Softmax
 from attnhub.backends.triton.kernels.tiles import Addresses, Tokens
 from attnhub.backends.triton.kernels.walk import FAULTY, VALID, Data, Extent, Tables, TileOrder
 
-_SPLITS_AT_ONCE = tl.constexpr(32)
+_SPLITS_AT_ONCE = tl.constexpr(16)
 
 
 @triton.jit

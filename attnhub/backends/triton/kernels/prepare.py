@@ -29,7 +29,10 @@ def survey(data: Data, sequences: Block, other: Extent, valid_out: Block, extrem
     if walk.hooks.terms > 0:
         found = _extremes(walk.hooks.other_terms(data, b, token), valid)
         for n in tl.static_range(len(found)):
-            tl.store(extremes + (slot.to(tl.int64) * len(found) + n) * other.tiles + tile, found[n])
+            tl.store(
+                extremes + (slot.to(tl.int64) * len(found) + n) * other.tiles + tile,
+                found[n].to(extremes.dtype.element_ty),
+            )
 
 
 @triton.jit

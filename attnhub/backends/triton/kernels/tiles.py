@@ -107,7 +107,7 @@ def zeros(rows: tl.constexpr, width: tl.constexpr) -> Tile:
 
 @triton.jit
 def cast(tile: Tile, dtype: tl.constexpr) -> Tile:
-    return [part if part.dtype == dtype else part.to(tl.float32).to(dtype) for part in tile]
+    return [part.to(tl.float32).to(dtype) for part in tile]
 
 
 @triton.jit

@@ -1,0 +1,13 @@
+import os
+
+import pytest
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_tuning_store(tmp_path_factory):
+    """No test reads or writes the tuning results of whoever runs the tests, or follows their choice of backend."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ATTNHUB_CACHE_DIR", os.fspath(tmp_path_factory.mktemp("attnhub")))
+        patch.delenv("ATTNHUB_BACKEND", raising=False)
+        patch.delenv("ATTNHUB_TUNE", raising=False)
+        yield

@@ -1,0 +1,114 @@
+"""Every configuration that the backend offers compiles for each GPU, and fits its shared memory. No GPU is needed."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("triton")
+
+from attnhub import Dense, Packed, Spec, masks
+from attnhub.backends.triton import configs, launcher
+from attnhub.frameworks.triton.compiler import compile_all
+from attnhub.frameworks.triton.entry import entries
+from attnhub.plugin import ArrayInfo, Device
+from attnhub.spec.check import Context, check, for_backward
+
+DEVICES = {arch: Device("cuda", arch, arch, 108) for arch in ("sm80", "sm90", "sm100", "sm120")}
+DEVICES["gfx942"] = Device("rocm", "gfx942", "gfx942", 304)
+LIMITS_KB = {"sm80": 163, "sm90": 227, "sm100": 227, "sm120": 99, "gfx942": 64}  # from the vendors' manuals
+
+
+class Shaped:
+    def __init__(self, *shape, dtype="int32"):
+        self.shape, self.dtype = shape, dtype
+
+
+def problem(arch, spec, *, d=64, d_v=None, dtype="bfloat16", b=4, sq=2048, sk=2048, hq=16, hk=4, tf32=False):
+    batch = () if isinstance(spec.layout, Packed) else (b,)
+    q, k, v = (ArrayInfo.contiguous((*batch, *x), dtype) for x in ((sq, hq, d), (sk, hk, d), (sk, hk, d_v or d)))
+    arrays = [ArrayInfo.contiguous(array.shape, array.dtype) for array in spec.arrays]
+    return check(spec, q, k, v, arrays, Context("torch", DEVICES[arch], tf32=tf32))
+
+
+def launches(forward, *, every_candidate):
+    for p, program in (
+        (forward, launcher.forward_program),
+        (for_backward(forward, dlse=True), launcher.backward_program),
+    ):
+        candidates = sorted(configs.candidates(p), key=lambda candidate: candidate.microseconds)
+        for candidate in candidates if every_candidate else candidates[:1]:
+            yield from ((candidate.config, entry) for entry in entries(program(p, candidate.config)))
+
+
+def compiled(forward, *, every_candidate=False):
+    for config, entry in launches(forward, every_candidate=every_candidate):
+        yield f"{entry.function.__name__} {config}", compile_all([entry], forward.device)[0]
+
+
+def assert_fits(forward, *, every_candidate=False):
+    used = {name: kernel.metadata.shared for name, kernel in compiled(forward, every_candidate=every_candidate)}
+    assert len(used) >= 3
+    assert {name: size for name, size in used.items() if size > 1024 * LIMITS_KB[forward.device.arch]} == {}
+
+
+@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize(("dtype", "d"), [("float16", 64), ("bfloat16", 128), ("bfloat16", 256), ("float32", 256)])
+def test_every_candidate_fits_shared_memory(arch, dtype, d):
+    assert_fits(problem(arch, Spec(mask=masks.causal()), d=d, dtype=dtype), every_candidate=True)
+
+
+@pytest.mark.parametrize("arch", DEVICES)
+def test_every_feature_compiles(arch):
+    layout = Packed(Shaped(9), Shaped(9, dtype="int64"), Shaped(8), Shaped(8))
+    mask = (
+        masks.chunks(100) & masks.segments(Shaped(2048, dtype="int64")) & masks.key_padding(Shaped(2048, dtype="bool"))
+    )
+    spec = Spec(
+        layout=layout, mask=mask, align="end", softcap=30, sinks=Shaped(14, dtype="bfloat16"), out_dtype="float32"
+    )
+    assert_fits(problem(arch, spec, d=72, d_v=46, hq=14, hk=2))
+
+
+@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize(("sq", "sk", "merge"), [(1, 32768, "combine"), (32768, 64, "add_splits")])
+def test_split_walks_compile(arch, sq, sk, merge):
+    split = problem(arch, Spec(layout=Dense(kv_lengths=Shaped(1)), scale=-1), b=1, sq=sq, sk=sk, d=32)
+    assert f"attnhub_{merge}" in {entry.function.__name__ for _, entry in launches(split, every_candidate=False)}
+    assert_fits(split)
+
+
+@pytest.mark.parametrize("layout", ["bshd", Packed(Shaped(9))])
+def test_hopper_kernels_copy_asynchronously_into_warpgroup_matmuls(layout):
+    kernels = compiled(problem("sm90", Spec(layout=layout, mask=masks.causal()), d=128))
+    main = {name: kernel.asm["ptx"] for name, kernel in kernels if "prepare" not in name}
+    assert len(main) == 3
+    for ptx in main.values():
+        assert "wgmma.mma_async" in ptx
+        assert "cp.async.cg" in ptx  # 16 bytes a thread
+
+
+def test_lengths_batch_and_numbers_do_not_change_the_kernel():
+    def kernels(b, length, window, scale):
+        forward = problem("sm90", Spec(mask=masks.sliding_window(window), scale=scale), b=b, sq=length, sk=length)
+        entry, *_ = entries(launcher.forward_program(forward, configs.Config(64, 64, 4, 3)))
+        return entry.function, entry.types, entry.aligned, entry.static
+
+    calls = [(1, 4096, 1, 1.0), (16, 4097, 16, 0.5), (3, 70001, 1000, 0.01), (4096, 1, 7, 2.0)]
+    assert len({kernels(*call) for call in calls}) == 1
+
+
+def test_disk_cache_keys_do_not_depend_on_the_order_of_calls():
+    script = (
+        "import sys, test_triton_compiles as t\n"
+        "calls = {'dense': t.Spec(), 'packed': t.Spec(layout=t.Packed(t.Shaped(9)))}\n"
+        "found = [t.launches(t.problem('sm90', calls[name]), every_candidate=False) for name in sys.argv[1:]]\n"
+        "print(sorted(entry.function.cache_key for each in found for _, entry in each))"
+    )
+    here = os.path.dirname(__file__)
+    first, second = (
+        subprocess.run([sys.executable, "-c", script, *order], cwd=here, capture_output=True, check=True).stdout
+        for order in (["dense", "packed"], ["packed", "dense"])
+    )
+    assert first == second != b"[]\n"

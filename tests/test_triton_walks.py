@@ -1,0 +1,102 @@
+"""What the kernels visit, seen through the interpreter. The conformance suite checks their answers."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+pytest.importorskip("triton")
+torch = pytest.importorskip("torch")
+
+from attnhub import Packed, Spec, attention, masks
+from attnhub.backends.triton import configs, launcher
+from attnhub.backends.triton.kernels import walk
+from attnhub.backends.triton.walker import divisor
+from attnhub.frameworks.torch import describe
+from attnhub.spec.check import for_backward
+
+TILE = 16
+SMALL = configs.Config(TILE, TILE, 4, 2)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Collects (first row, needs the mask) for every step of every block."""
+    seen, step_to = [], walk.step_to
+
+    def recording(*args):
+        first, keep, partial = found = step_to(*args)
+        seen.append((int(first), bool(partial)))
+        return found
+
+    monkeypatch.setattr(walk, "step_to", recording)
+    return seen
+
+
+def forward(spec, q, k, v):
+    problem, _ = describe(spec, q, k, v, True)
+    return launcher.bind_forward(problem, SMALL)(q, k, v, spec.arrays)
+
+
+def inputs(*shape):
+    return torch.randn(3, *shape, generator=torch.Generator().manual_seed(0)).unbind()
+
+
+def test_causal_masks_only_the_diagonal(steps):
+    forward(Spec(mask=masks.causal()), *inputs(1, 4 * TILE, 1, 16))
+    assert len(steps) == 1 + 2 + 3 + 4
+    assert sorted(first for first, partial in steps if partial) == [0, TILE, 2 * TILE, 3 * TILE]
+
+
+def test_a_window_starts_at_its_first_visible_key(steps):
+    forward(Spec(mask=masks.sliding_window(6), q_offset=100), inputs(1, 8, 1, 16)[0], *inputs(1, 200, 1, 16)[1:])
+    assert steps == [(95, True)]
+
+
+def test_grouped_heads_share_one_walk(steps):
+    forward(Spec(), inputs(1, 2, 8, 16)[0], *inputs(1, 3 * TILE, 1, 16)[1:])
+    assert steps == [(0, False), (TILE, False), (2 * TILE, False)]
+
+
+def test_short_packed_sequences_share_tiles(steps):
+    forward(Spec(layout=Packed(torch.arange(0, 2 * TILE + 1, 2))), *inputs(2 * TILE, 1, 16))
+    assert sorted(steps) == [(0, True), (TILE, True)]
+
+
+def test_segments_skip_other_documents_and_need_no_mask_inside_their_own(steps):
+    ids = torch.tensor([7, 3, 7, 5]).repeat_interleave(TILE)
+    forward(Spec(mask=masks.segments(ids)), *inputs(1, 4 * TILE, 1, 16))
+    assert sorted(first // TILE for first, _ in steps) == [0, 0, 1, 2, 2, 3]
+    assert not any(partial for _, partial in steps)
+
+
+@pytest.mark.parametrize("hidden_tiles", [[1], [1, 135], [0, 128, 129, 139]])
+def test_a_walk_longer_than_the_list_is_still_right(monkeypatch, hidden_tiles):
+    monkeypatch.setenv("ATTNHUB_INTERPRET", "1")
+    tiles = walk.LIST_SIZE.value + 12
+    keep = torch.ones(tiles, TILE, dtype=torch.bool)
+    keep[hidden_tiles] = False
+    spec = Spec(mask=masks.key_padding(keep.flatten()))
+    q, (k, v, _) = inputs(1, 1, 1, 16)[0], inputs(1, tiles * TILE, 1, 16)
+    out, lse = forward(spec, q, k, v)
+    expected = attention(spec, q.double(), k.double(), v.double(), return_lse=True, backend="portable")
+    torch.testing.assert_close((out, lse), [x.float() for x in expected])
+
+
+def test_dk_and_dv_apart_equal_them_together():
+    spec, (q, k, v) = Spec(mask=masks.causal(), softcap=3), inputs(1, 40, 2, 16)
+    out, lse = forward(spec, q, k, v)
+    problem = for_backward(describe(spec, q, k, v, True)[0], dlse=False)
+    together, apart = (
+        launcher.bind_backward(problem, configs.BackwardConfig(SMALL, SMALL, apart))(q, k, v, (), out, lse, v, None)
+        for apart in (False, True)
+    )
+    torch.testing.assert_close(apart[:3], together[:3], rtol=0, atol=0)
+
+
+@settings(derandomize=True, max_examples=300)
+@given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
+def test_division_by_multiplying_is_exact(value, n):
+    by = divisor(value)
+    assert -(2**31) <= by.multiplier < 0
+    for dividend in (n, 2**31 - 1, max(n - n % value - 1, 0)):
+        assert dividend * (by.multiplier + 2**32) >> by.shift == dividend // value
