@@ -3,7 +3,6 @@
 import dataclasses
 
 import attnhub
-from attnhub.dispatch.registry import backends
 from attnhub.plugin import Feature, reasons_against
 from attnhub_conformance.call import Call
 from attnhub_conformance.drivers.base import Arrays, Form
@@ -11,16 +10,16 @@ from attnhub_conformance.specs import build_spec
 
 
 def available_backends() -> list[str]:
-    return [name for name, declared in backends().items() if not isinstance(declared, str)]
+    return [name for name, declared in attnhub.backends().items() if not isinstance(declared, str)]
 
 
 def why_unavailable(backend: str) -> str:
-    return str(backends().get(backend, "is unknown"))
+    return str(attnhub.backends().get(backend, "is unknown"))
 
 
 class Declared:
     def __init__(self, backend: str, call: Call, arrays: Arrays) -> None:
-        spec, capabilities = build_spec(call, arrays), backends()[backend]
+        spec, capabilities = build_spec(call, arrays), attnhub.backends()[backend]
         problem = attnhub.explain(spec, arrays["q"], arrays["k"], arrays["v"], backend=backend).problem
 
         def covers(*more: Feature, backward: bool = False) -> bool:
