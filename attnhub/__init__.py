@@ -2,17 +2,19 @@
 
 # A subpackage's first import binds its name here. That happens now, so that it cannot later hide `backends()`.
 from attnhub import backends as _backends  # noqa: F401
-from attnhub import integrations, masks
+from attnhub import integrations, masks, ops, scores
 from attnhub.api import attention, attention_backward, explain, tune
 from attnhub.dispatch.naming import use
 from attnhub.dispatch.registry import backends, hookimpl
 from attnhub.errors import SpecError, UnsupportedError
 from attnhub.frameworks.pytrees import register_on_import as _register_pytrees
+from attnhub.spec.dropout import Dropout
 from attnhub.spec.layouts import Dense, Packed
 from attnhub.spec.spec import Spec
 
 __all__ = [
     "Dense",
+    "Dropout",
     "Packed",
     "Spec",
     "SpecError",
@@ -24,6 +26,8 @@ __all__ = [
     "hookimpl",
     "integrations",
     "masks",
+    "ops",
+    "scores",
     "tune",
     "use",
 ]

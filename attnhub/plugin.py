@@ -5,9 +5,10 @@ from attnhub.dispatch.capabilities import Capabilities, reasons_against
 from attnhub.dispatch.registry import hookimpl
 from attnhub.errors import UnsupportedError
 from attnhub.spec import expr
+from attnhub.spec.derivatives import Site, derivative, sites
 from attnhub.spec.expr import Expr
 from attnhub.spec.intervals import Intervals, tile_intervals, tile_span
-from attnhub.spec.problem import FEATURES, ITEM_SIZES, ArrayInfo, Device, Feature, Pass, Problem, Sequences
+from attnhub.spec.problem import FEATURES, ITEM_SIZES, ArrayInfo, Device, Feature, Grid, Pass, Problem, Sequences
 from attnhub.spec.ranges import Ranges, key_ranges, query_ranges
 from attnhub.spec.record import Array
 
@@ -26,18 +27,22 @@ __all__ = [
     "Feature",
     "Forward",
     "Gradients",
+    "Grid",
     "Intervals",
     "Pass",
     "Problem",
     "Ranges",
     "Sequences",
+    "Site",
     "UnsupportedError",
+    "derivative",
     "estimate",
     "expr",
     "hookimpl",
     "key_ranges",
     "query_ranges",
     "reasons_against",
+    "sites",
     "tile_intervals",
     "tile_span",
 ]

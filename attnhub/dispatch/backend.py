@@ -15,12 +15,16 @@ API_VERSION = 1
 
 
 class Gradients(NamedTuple):
-    """Each in the shape and dtype of its input. `dsinks` is None without sinks."""
+    """Each in the shape and dtype of its input. `dsinks` is None without sinks.
+
+    `darrays` has one for each of `Problem.differentiated`: of the score's float arrays, in order, and then the bias.
+    """
 
     dq: Array
     dk: Array
     dv: Array
     dsinks: Array | None = None
+    darrays: tuple[Array, ...] = ()
 
 
 class Candidate(NamedTuple):

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import numbers
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from attnhub.errors import SpecError
 from attnhub.spec.record import Array, brief, is_array
 
 MAX_POSITION = 2**30
+INDEX_DTYPES = ("int32", "int64")
+INTEGER_DTYPES = ("int8", "uint8", "int16", *INDEX_DTYPES)
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -35,6 +38,15 @@ def integer(name: str, value: int | Array, least: int, advice: str = "") -> int 
     if value < least:
         raise SpecError(f"{name} must be at least {least}, got {value}.{advice}")
     return value
+
+
+def integers(name: str, value: int | Sequence[int], least: int, counts: Sequence[int]) -> tuple[int, ...]:
+    """One Python integer, or a tuple or list of as many as one of `counts`."""
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if len(values) not in counts or any(isinstance(x, bool) or not isinstance(x, numbers.Integral) for x in values):
+        many = " or ".join(map(str, dict.fromkeys(counts)))
+        raise SpecError(f"{name} must be {many} Python integer{'s' * (max(counts) > 1)}, got {brief(value)}.")
+    return tuple(min(integer(name, x, least), MAX_POSITION) for x in values)
 
 
 def offset(name: str, value: int | Array) -> int | Array:

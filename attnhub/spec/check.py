@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from attnhub.errors import SpecError
-from attnhub.spec import expr, sequences
+from attnhub.spec import dropout, expr, sequences
 from attnhub.spec.arguments import FLOAT_DTYPES
 from attnhub.spec.data import Data, Sizes, Slot
 from attnhub.spec.layouts import Packed
-from attnhub.spec.lowering import MaskLowering, as_window
+from attnhub.spec.lowering import MaskLowering, as_window, lower_score
+from attnhub.spec.positions import Positions
 from attnhub.spec.problem import ArrayInfo, Device, Feature, Problem, Slots
 from attnhub.spec.spec import Spec
 
@@ -29,6 +30,7 @@ class Context(NamedTuple):
     lse: bool = True
     deterministic: bool = False
     tf32: bool = False
+    batch: tuple[int, ...] | None = None  # a Dense call's leading axes, if the caller flattened other than one
 
 
 def check(
@@ -46,17 +48,21 @@ def check(
         sizes = _sizes("packed", q, k, v, offsets[0] - 1)
     else:
         sizes = _sizes(layout["order"], q, k, v)
+        sizes = sizes._replace(batch=sizes.batch if context.batch is None else context.batch)
     _check_dtypes(q, k, v)
 
     data = Data(sizes, arrays)
-    slots = sequences.resolve(layout, data) | {"sinks": given["sinks"]}
+    slots = sequences.resolve(layout, data) | {"sinks": given["sinks"], "bias": given["bias"]}
     bounds = sequences.lower(slots, data)
     if given["sinks"] is not None:
         data.check("sinks", given["sinks"], FLOAT_DTYPES, {"[hq]": (sizes.hq,)})
     own_keys = layout.get("cu_seqlens_k") is not None or layout.get("kv_lengths") is not None
-    lowering = MaskLowering(data, given["align"], given["q_offset"], given["kv_offset"], own_keys)
-    mask = expr.TRUE if given["mask"] is None else lowering.lower(given["mask"])
-    conditions = () if mask is expr.TRUE else tuple(data.conditions)
+    at = Positions(data, given["align"], given["q_offset"], given["kv_offset"], own_keys)
+    mask, most_keys, grid = MaskLowering(data, at).lower(given["mask"])
+    score = lower_score(given["score"], given["bias"], data, at)
+    dropping = given["dropout"] and dropout.lower(given["dropout"], data, at.p_if_stated, at.r)
+    at.require_32_bits()
+    conditions = () if mask is expr.TRUE and score is None and dropping is None else tuple(data.conditions)
     for condition in conditions:
         bounds = bounds._replace(faulty=bounds.faulty | ~condition.holds)
     window = None if mask is expr.TRUE else as_window(given["mask"])
@@ -74,6 +80,9 @@ def check(
         "nonpositive_scale": scale <= 0,
         "softcap": given["softcap"] is not None,
         "sinks": given["sinks"] is not None,
+        "score": given["score"] is not None,
+        "bias": given["bias"] is not None,
+        "dropout": dropping is not None,
         "out_dtype": out_dtype != q.dtype,
         "lse": context.lse,
         "deterministic": given["deterministic"] or context.deterministic,
@@ -92,20 +101,34 @@ def check(
         sequences=bounds,
         mask=None if mask is expr.TRUE else mask,
         window=window,
+        grid=grid,
+        most_keys=most_keys,
+        score=score,
+        dropout=dropping,
         arrays=tuple(array.canonical() for array in arrays),
         array_names=tuple(data.names),
         numbers=tuple(data.numbers),
         slots=Slots(**{name: None if slot is None else slot.position for name, slot in slots.items()}),
-        features=frozenset(lowering.features | {feature for feature, used in uses.items() if used}),
+        features=frozenset(at.features | {feature for feature, used in uses.items() if used}),
         conditions=conditions,
     )
 
 
-def for_backward(problem: Problem, dout: ArrayInfo | None = None, *, dlse: bool) -> Problem:
+def for_backward(
+    problem: Problem, dout: ArrayInfo | None = None, *, dlse: bool, differentiated: Sequence[int] = ()
+) -> Problem:
     """The problem of the backward pass. dout is contiguous unless described."""
-    added: set[Feature] = {"lse_gradient"} if dlse else set()
-    features = problem.features - {"lse"} | added
-    return dataclasses.replace(problem, dout=(dout or problem.out).canonical(), features=features)
+    bias = problem.slots.bias
+    tiled = bias is not None and problem.arrays[bias].shape[-2:] == (problem.sq, problem.sk)
+    uses: dict[Feature, bool] = {
+        "lse_gradient": dlse,
+        "array_gradients": bool(differentiated),
+        "scattered_gradients": any(slot != bias or not tiled for slot in differentiated),
+    }
+    features = problem.features - {"lse"} | {feature for feature, used in uses.items() if used}
+    return dataclasses.replace(
+        problem, dout=(dout or problem.out).canonical(), features=features, differentiated=tuple(differentiated)
+    )
 
 
 def check_residuals(problem: Problem, given: dict[str, ArrayInfo]) -> None:
@@ -118,11 +141,17 @@ def check_residuals(problem: Problem, given: dict[str, ArrayInfo]) -> None:
             )
 
 
-def refuse_gradients(problem: Problem, wanted: Sequence[bool]) -> None:
-    """`wanted` says which of the spec's arrays the caller differentiates."""
-    for slot, asked in enumerate(wanted):
-        if asked and slot != problem.slots.sinks:
-            raise SpecError(f"{problem.array_names[slot]} has no gradient. Detach it, or stop its gradient.")
+def differentiated(problem: Problem, wanted: Sequence[bool]) -> tuple[int, ...]:
+    """`Problem.differentiated`, given which of the spec's arrays the caller differentiates. Raises if one has none."""
+    slots = [slot for slot, asked in enumerate(wanted) if asked and slot != problem.slots.sinks]
+    for slot in slots:
+        if slot not in problem.differentiable:
+            name = problem.array_names[slot] or "An array that the custom function does not read"
+            raise SpecError(f"{name} has no gradient. Detach it, or stop its gradient.")
+    return tuple(slots)
+
+
+refuse_gradients = differentiated
 
 
 def _sizes(layout: str, q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, packed_sequences: int = 0) -> Sizes:
@@ -138,7 +167,7 @@ def _sizes(layout: str, q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, packed_sequenc
         for axis in shared:
             if first[axis] != second[axis]:
                 raise SpecError(f"{names} must agree in {words[axis]}, got {first[axis]} and {second[axis]}: {shapes}.")
-    sizes = Sizes(layout, of_q["b"], of_q["s"], of_k["s"], of_q["h"], of_k["h"], of_q["d"], of_v["d"])
+    sizes = Sizes(layout, (of_q["b"],), of_q["b"], of_q["s"], of_k["s"], of_q["h"], of_k["h"], of_q["d"], of_v["d"])
     if 0 in (sizes.hq, sizes.hk):
         raise SpecError(f"q and k need at least one head each: {shapes}.")
     if sizes.hq % sizes.hk:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from attnhub.errors import SpecError
 from attnhub.spec import expr
-from attnhub.spec.arguments import FLOAT_DTYPES, MAX_POSITION
+from attnhub.spec.arguments import FLOAT_DTYPES, INDEX_DTYPES, MAX_POSITION
 from attnhub.spec.expr import Expr, Kind
-from attnhub.spec.problem import ArrayInfo, Condition
-
-INDEX_DTYPES = ("int32", "int64")
-INTEGER_DTYPES = ("int8", "uint8", "int16", *INDEX_DTYPES)
+from attnhub.spec.problem import ITEM_SIZES, ArrayInfo, Condition
 
 
 class Slot(NamedTuple):
@@ -23,6 +22,7 @@ class Slot(NamedTuple):
 
 class Sizes(NamedTuple):
     layout: str
+    batch: tuple[int, ...]
     b: int
     sq: int
     sk: int
@@ -37,13 +37,20 @@ class Data:
         self.sizes = sizes
         self.arrays = tuple(arrays)
         self.names = [""] * len(arrays)
-        self.numbers: list[int] = []
+        self.numbers: list[int | float] = []
         self.conditions: list[Condition] = []
 
     def number(self, value: int) -> Expr:
         """A size past 2^30 covers every token, and so does 2^30, which keeps the arithmetic within 32 bits."""
-        self.numbers.append(min(value, MAX_POSITION))
-        return expr.node("number", "int", len(self.numbers) - 1)
+        return self.exact(min(value, MAX_POSITION))
+
+    def exact(self, value: float) -> Expr:
+        self.numbers.append(value)
+        return expr.node("number", "float" if type(value) is float else "int", len(self.numbers) - 1)
+
+    def divisor(self, value: int) -> Expr:
+        """A power of two is compiled in: there are only 31, and dividing by one is a shift."""
+        return expr.lift(value) if value.bit_count() == 1 else expr.maximum(self.number(value), 1)
 
     def check(self, name: str, slot: Slot, dtypes: Sequence[str], shapes: Mapping[str, tuple[int, ...]]) -> None:
         """`shapes` maps a description to each shape that fits."""
@@ -58,9 +65,68 @@ class Data:
     def load(self, slot: Slot, *indices: Expr) -> Expr:
         """Indices are clamped, which also broadcasts an axis of size 1."""
         info = self.arrays[slot.position]
-        kind: Kind = "bool" if info.dtype == "bool" else "float" if info.dtype in FLOAT_DTYPES else "int"
-        clamped = (expr.clamp(at, 0, self.number(size - 1)) for at, size in zip(indices, info.shape, strict=True))
-        return expr.node("load", kind, slot.position, *clamped)
+        clamped = (
+            at if at.op == "const" and 0 <= at.value < size else expr.clamp(at, 0, self.number(size - 1))
+            for at, size in zip(indices, info.shape, strict=True)
+        )
+        return expr.node("load", kind_of(info.dtype), slot.position, *clamped)
+
+    def per_batch(
+        self, name: str, slot: Slot, dtypes: Sequence[str], trailing: Mapping[str, Sequence[int]]
+    ) -> list[Expr]:
+        """Checks an array whose leading axes broadcast over the batch's, and returns their indices.
+
+        `trailing` names its other axes, each with the sizes that it may have: the whole one first.
+        """
+        info, batch = self.arrays[slot.position], self.sizes.batch
+        leading = info.shape[: max(len(info.shape) - len(trailing), 0)]
+        axes = (self.sizes.b,) if len(leading) == 1 else batch
+        fits = [*[(size, 1) for size in axes[: len(leading)]], *trailing.values()]
+        if (
+            len(leading) in (0, len(axes))
+            and len(fits) == len(info.shape)
+            and all(map(operator.contains, fits, info.shape))
+        ):
+            self.check(name, slot, dtypes, {"": info.shape})
+        else:
+            whole = (*batch, *(sizes[0] for sizes in trailing.values()))
+            ones = ["b", *(axis for axis, sizes in trailing.items() if 1 in sizes[1:])]
+            label = f"[{', '.join(['b', *trailing])}], with 1 to broadcast {' or '.join(ones)},"
+            self.check(name, slot, dtypes, {label: whole})
+        if len(leading) == 1:
+            return [expr.ZERO if leading == (1,) else expr.b]
+        return [
+            expr.ZERO if size == 1 else expr.b // self._positive(math.prod(axes[n + 1 :])) % self._positive(size)
+            for n, size in enumerate(leading)
+        ]
+
+    def _positive(self, value: int) -> Expr:
+        return expr.maximum(self.number(value), 1)
+
+    def per_pair(self, name: str, slot: Slot, dtypes: Sequence[str]) -> Expr:
+        """An array with an entry for each (b, h, i, j), or that broadcasts to it."""
+        sizes, shape = self.sizes, self.arrays[slot.position].shape
+        self.refuse_packed(name)
+        trailing = {"hq": (sizes.hq, 1), "sq": (sizes.sq, 1), "sk": (sizes.sk, 1)}
+        if len(shape) == 2:
+            del trailing["hq"]
+        elif len(shape) != len(sizes.batch) + 3:  # Three axes could be [b, sq, sk] or [hq, sq, sk].
+            self.check(
+                name,
+                slot,
+                dtypes,
+                {"[sq, sk]": (sizes.sq, sizes.sk), "[b, hq, sq, sk]": (*sizes.batch, sizes.hq, sizes.sq, sizes.sk)},
+            )
+        leading = self.per_batch(name, slot, dtypes, trailing)
+        indices = zip((expr.h, expr.i, expr.j)[-len(trailing) :], shape[len(leading) :], strict=True)
+        return self.load(slot, *leading, *(expr.ZERO if size == 1 else at for at, size in indices))
+
+    def refuse_packed(self, name: str) -> None:
+        if self.sizes.layout == "packed":
+            raise SpecError(
+                f"{name} is indexed by (i, j), which Packed sequences do not share. Use a Dense layout, or a custom "
+                "function that reads per-token arrays at q_start + i and kv_start + j."
+            )
 
     def require(self, holds: Expr, message: str, *values: Expr) -> None:
         """Checks at once what reads only numbers. What reads an array is left for each run."""
@@ -93,6 +159,41 @@ class Data:
             self.check(name, slot, dtypes, {"[total_k]" if keys else "[total]": (tokens,)})
             return self.load(slot, start + index)
         s = "sk" if keys else "sq"
+        if len(self.arrays[slot.position].shape) > 2 and len(self.sizes.batch) > 1:
+            return self.load(slot, *self.per_batch(name, slot, dtypes, {s: (tokens,)}), index)
         shapes = {f"[{s}]": (tokens,), f"[1, {s}]": (1, tokens), f"[b, {s}]": (self.sizes.b, tokens)}
         self.check(name, slot, dtypes, shapes)
         return self.load(slot, *(expr.b, index)[-len(self.arrays[slot.position].shape) :])
+
+    def bind(self, name: str, graph: Expr, inputs: Sequence[float | Slot], positions: Callable[[str], Expr]) -> Expr:
+        """A traced function's graph, whose slots count its own `inputs`, as an expression of this call."""
+
+        def change(part: Expr, args: list[Expr]) -> Expr | None:
+            if part.op == "var" and part.value in ("q_pos", "kv_pos"):
+                return positions(part.value)
+            if part.op not in ("number", "load"):
+                return None
+            given = inputs[part.value]
+            if not isinstance(given, Slot):
+                return self.exact(given)
+            info, label = self.arrays[given.position], f"{name}'s array {part.value}"
+            self.names[given.position] = label
+            if kind_of(info.dtype) != part.kind or len(info.shape) != len(args) or info.dtype not in ITEM_SIZES:
+                raise SpecError(f"{label} is {info.dtype}{list(info.shape)}, unlike the array that it was traced with.")
+            if 0 in info.shape and 0 not in (self.sizes.b, self.sizes.sq, self.sizes.sk):
+                raise SpecError(f"{label} has shape {list(info.shape)}, so there is nothing in it to index.")
+            wrapped = (
+                at if at in _NEVER_NEGATIVE else expr.where(at < 0, at + self.exact(size), at)
+                for at, size in zip(args, info.shape, strict=True)
+            )
+            value = self.load(given, *wrapped)
+            return expr.node("wide", "int", None, value) if info.dtype == "int64" else value
+
+        return expr.rewrite([graph], change)[0]
+
+
+_NEVER_NEGATIVE = {expr.ZERO, expr.b, expr.h, expr.i, expr.j, expr.q_start + expr.i, expr.kv_start + expr.j}
+
+
+def kind_of(dtype: str) -> Kind:
+    return "bool" if dtype == "bool" else "float" if dtype in FLOAT_DTYPES else "int"

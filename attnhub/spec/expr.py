@@ -1,7 +1,8 @@
-"""The expression graph: one small language for masks and sequence bounds, which each backend evaluates its own way.
+"""The expression graph: one small language for masks, scores and bounds, which each backend evaluates its own way.
 
 Nodes are interned, so equal graphs are the same object and serve as cache keys. They hold no run-time value: a
-`number` node names a slot of `Problem.numbers`, a `load` node one of `Problem.arrays`.
+`number` node names a slot of `Problem.numbers`, a `load` node one of `Problem.arrays`. Integers have 32 bits unless
+they come from an int64 array. Floats have the precision of the softmax, whatever array they come from.
 
 | op | value | arguments |
 |---|---|---|
@@ -9,12 +10,19 @@ Nodes are interned, so equal graphs are the same object and serve as cache keys.
 | var | the variable's name | |
 | number | its slot | |
 | load | its slot | one index per axis, each in bounds |
-| add, sub, mul, minimum, maximum | | two integers |
-| floordiv | | an integer and a positive one; rounds down |
+| add, sub, mul, minimum, maximum | | two numbers of one kind; NaN carries through |
+| abs | | a number |
+| floordiv, mod | | an integer and a positive one; they round down |
+| bit_and, bit_or, bit_xor | | two integers |
+| mix | | two integers, of which it hashes the low 32 bits into a signed 32-bit one: see `mix` |
 | narrow | | an integer that fits 32 bits, to be held in them |
-| lt, eq | | two numbers |
+| wide | | an integer from an int64 array, unchanged |
+| div | | two floats |
+| exp, log, tanh, sqrt, sin, cos, floor | | a float |
+| to_float, to_int | | an integer; a float, which it rounds towards zero |
+| lt, eq | | two numbers, of one kind unless one is a constant |
 | and, or, not | | booleans |
-| where | | a boolean and two values |
+| where | | a boolean and two values of one kind |
 """
 
 from __future__ import annotations
@@ -30,28 +38,48 @@ Kind: TypeAlias = Literal["bool", "int", "float"]
 _T = TypeVar("_T")
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
 _interning = threading.Lock()
+_NARROW = ("narrow", "mix", "load")
+_KINDS: dict[type, Kind] = {bool: "bool", int: "int", float: "float"}
 
 
 class Expr:
-    """A node. `==` is identity; `equal` builds a comparison. `reads` names the variables below it."""
+    """A node. `==` is identity; `equal` builds a comparison. `reads` names the variables below it.
 
-    __slots__ = ("__weakref__", "args", "kind", "op", "reads", "value")
+    `wide` says that an integer is held in 64 bits.
+    """
+
+    __slots__ = ("__weakref__", "args", "kind", "op", "reads", "value", "wide")
     op: str
     kind: Kind
     value: Any
     args: tuple[Expr, ...]
     reads: frozenset[str]
+    wide: bool
 
     def __add__(self, other: Operand) -> Expr:
         other = lift(other)
-        return self if other is ZERO else other if self is ZERO else node("add", "int", None, self, other)
+        return self if other is ZERO else other if self is ZERO else node("add", self.kind, None, self, other)
 
     def __sub__(self, other: Operand) -> Expr:
         other = lift(other)
-        return self if other is ZERO else node("sub", "int", None, self, other)
+        return self if other is ZERO else node("sub", self.kind, None, self, other)
 
     def __mul__(self, other: Operand) -> Expr:
-        return node("mul", "int", None, self, lift(other))
+        other = lift(other)
+        return self if other is ONE else other if self is ONE else node("mul", self.kind, None, self, other)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return node("div", "float", None, self, lift(other))
+
+    def __neg__(self) -> Expr:
+        return lift(0.0 if self.kind == "float" else 0) - self
+
+    def __abs__(self) -> Expr:
+        return node("abs", self.kind, None, self)
+
+    def __mod__(self, other: Operand) -> Expr:
+        assert is_positive(lift(other))
+        return node("mod", "int", None, self, lift(other))
 
     def __floordiv__(self, other: Operand) -> Expr:
         assert is_positive(lift(other))
@@ -64,10 +92,10 @@ class Expr:
         return lift(other) < self
 
     def __le__(self, other: Operand) -> Expr:
-        return ~(self > other)
+        return (self < other) | equal(self, other) if self.kind == "float" else ~(self > other)
 
     def __ge__(self, other: Operand) -> Expr:
-        return ~(self < other)
+        return lift(other) <= self
 
     def __and__(self, other: Expr) -> Expr:
         return _logic("and", TRUE, self, other)
@@ -92,7 +120,7 @@ class Expr:
         return f"{self.op}{'' if self.value is None else self.value}({', '.join(map(repr, self.args))})"
 
 
-Operand: TypeAlias = Expr | int
+Operand: TypeAlias = Expr | int | float
 
 
 def node(op: str, kind: Kind, value: Any, *args: Expr) -> Expr:
@@ -103,18 +131,21 @@ def node(op: str, kind: Kind, value: Any, *args: Expr) -> Expr:
             found = _interned[key] = Expr()
             found.op, found.kind, found.value, found.args = op, kind, value, args
             found.reads = frozenset({value}) if op == "var" else frozenset().union(*(arg.reads for arg in args))
+            found.wide = op == "wide" or (kind == "int" and op not in _NARROW and any(arg.wide for arg in args))
     return found
 
 
 def lift(value: Operand) -> Expr:
-    return value if isinstance(value, Expr) else node("const", "bool" if type(value) is bool else "int", value)
+    return value if isinstance(value, Expr) else node("const", _KINDS[type(value)], value)
 
 
 def var(name: str) -> Expr:
     return node("var", "int", name)
 
 
-ZERO, TRUE, FALSE = lift(0), lift(True), lift(False)
+ZERO, ONE, TRUE, FALSE = lift(0), lift(1.0), lift(True), lift(False)
+HIDDEN = lift(float("-inf"))
+s = node("var", "float", "s")  # the score, scaled and capped
 # The sequence, the query head, and the query and key counted from the sequence's start.
 b, h, i, j = map(var, "bhij")
 # Where that sequence's queries and keys start in storage (0 under Dense), and how many are valid.
@@ -134,17 +165,31 @@ def equal(left: Expr, right: Operand) -> Expr:
 
 
 def minimum(left: Expr, right: Operand) -> Expr:
-    return left if left is right else node("minimum", "int", None, left, lift(right))
+    return left if left is right else node("minimum", left.kind, None, left, lift(right))
 
 
 def maximum(left: Expr, right: Operand) -> Expr:
-    return left if left is right else node("maximum", "int", None, left, lift(right))
+    return left if left is right else node("maximum", left.kind, None, left, lift(right))
 
 
 def where(condition: Expr, if_true: Operand, if_false: Operand) -> Expr:
     if condition.op == "const":
         return lift(if_true if condition.value else if_false)
     return node("where", lift(if_true).kind, None, condition, lift(if_true), lift(if_false))
+
+
+def apply(op: str, value: Expr) -> Expr:
+    """One of the functions of a float, or a conversion."""
+    return node(op, "int" if op == "to_int" else "float", None, value)
+
+
+def mix(state: Expr, value: Expr) -> Expr:
+    """On unsigned 32-bit integers: x = state ^ value * 0x9E3779B9, then the steps of `MIX_ROUNDS` and x ^= x >> 16."""
+    return node("mix", "int", None, state, value)
+
+
+MIX_MULTIPLIER = 0x9E3779B9
+MIX_ROUNDS = ((16, 0x7FEB352D), (15, 0x846CA68B))  # x = (x ^ x >> shift) * multiplier
 
 
 def clamp(value: Expr, low: Operand, high: Operand) -> Expr:
@@ -173,11 +218,38 @@ def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True) 
     return list(order)
 
 
-# The table for Python's own numbers, less "number" and "load".
+def rewrite(roots: Iterable[Expr], change: Callable[[Expr, list[Expr]], Expr | None]) -> list[Expr]:
+    """The roots, with each node replaced by `change(node, its rewritten arguments)` where that is not None."""
+    roots = list(roots)
+    new: dict[Expr, Expr] = {}
+    for old in walk(roots):
+        args = [new[arg] for arg in old.args]
+        changed = change(old, args)
+        new[old] = node(old.op, old.kind, old.value, *args) if changed is None else changed
+    return [new[root] for root in roots]
+
+
+def conjuncts(mask: Expr) -> list[Expr]:
+    """Conditions whose `&` is the mask."""
+    found: dict[Expr, None] = {}
+    stack = [mask]
+    while stack:
+        part = stack.pop()
+        if part.op == "and":
+            stack.extend(reversed(part.args))
+        elif part.op == "not" and part.args[0].op == "or":
+            stack.extend(~arg for arg in reversed(part.args[0].args))
+        else:
+            found[part] = None
+    return list(found)
+
+
+# The table for Python's own integers, less "number" and "load".
 PYTHON: dict[str, Callable[..., Any]] = {
-    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "floordiv", "lt", "eq")},
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "floordiv", "mod", "abs", "lt", "eq")},
     "const": lambda value: value,
     "narrow": int,
+    "wide": int,
     "minimum": min,
     "maximum": max,
     "and": operator.and_,

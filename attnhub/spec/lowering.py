@@ -1,117 +1,78 @@
-"""What each built-in mask means, as an expression."""
+"""What each mask and score means, as an expression."""
 
 from __future__ import annotations
 
 import functools
+import math
 import operator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from attnhub.errors import SpecError
 from attnhub.spec import expr
-from attnhub.spec.arguments import FLOAT_DTYPES, MAX_POSITION
-from attnhub.spec.data import INTEGER_DTYPES, Data, Slot
+from attnhub.spec.arguments import FLOAT_DTYPES, INTEGER_DTYPES, MAX_POSITION
+from attnhub.spec.data import Data, Slot
 from attnhub.spec.expr import Expr
-from attnhub.spec.mask import MAX_NODES, Mask, Term
-from attnhub.spec.problem import Feature
+from attnhub.spec.mask import MAX_NODES, Mask, Score, Term
+from attnhub.spec.positions import Integer, Positions
+from attnhub.spec.problem import Grid
 
-Integer: TypeAlias = int | Slot
 Window: TypeAlias = tuple[int | None, int | None]
 
 
+class _Hint(NamedTuple):
+    """What a term knows of itself that its expression does not show."""
+
+    keep: Expr
+    most_keys: int
+    grid: Grid | None
+
+
 class MaskLowering:
-    """Lowers one call's mask. A term's name is that of its method here. `features` collects how positions were read."""
+    """Lowers one call's mask. A term's name is that of its method here."""
 
-    def __init__(
-        self, data: Data, align: str | None, q_offset: Integer | None, kv_offset: Integer | None, own_keys: bool
-    ) -> None:
-        self._data, self._align = data, align
-        self._offsets = {"q_offset": q_offset, "kv_offset": kv_offset}
-        for name, offset in self._offsets.items():
-            data.check_per_sequence(name, offset)
-        self._offsets_read: dict[str, Expr] = {}
-        self._largest_size = expr.ZERO
-        self._alignments_differ = own_keys or data.sizes.sq != data.sizes.sk
-        self.features: set[Feature] = set()
+    def __init__(self, data: Data, at: Positions) -> None:
+        self._data, self._at = data, at
+        self._hints: list[_Hint] = []
 
-    def lower(self, mask: Mask) -> Expr:
-        lowered = mask.fold(self._term, {"&": operator.and_, "|": operator.or_, "~": operator.invert})
-        if (nodes := len(expr.walk([lowered]))) > MAX_NODES:
-            raise SpecError(f"mask has {nodes} expression nodes; the limit is {MAX_NODES}.")
-        if self._offsets_read or max(self._data.sizes.sq, self._data.sizes.sk) == MAX_POSITION:
-            self._require_32_bits()
-        return lowered
-
-    def _require_32_bits(self) -> None:
-        """Kernels add a size to a position or to a distance. Where that fits, sizes clamped to 2^30 are exact too."""
-        offsets = [expr.ZERO, *self._offsets_read.values()]
-        low, high = functools.reduce(expr.minimum, offsets), functools.reduce(expr.maximum, offsets)
-        tokens = self._data.number(max(self._data.sizes.sq, self._data.sizes.sk))
-        self._data.require(
-            self._largest_size - MAX_POSITION + tokens < low + (expr.lift(MAX_POSITION) - high),
-            "Positions must fit 32 bits: the span of 0, q_offset and kv_offset (from {} to {}), the tokens ({}) and "
-            "the mask's largest size ({}) must add up to less than 2^31. Use smaller offsets or a smaller size.",
-            *(low, high, tokens, self._largest_size),
+    def lower(self, mask: Mask | None) -> tuple[Expr, int | None, Grid | None]:
+        """The expression, `Problem.most_keys` and `Problem.grid`."""
+        if mask is None:
+            return expr.TRUE, None, None
+        lowered = within_limit(
+            "mask", mask.fold(self._term, {"&": operator.and_, "|": operator.or_, "~": operator.invert})
         )
-
-    def _size(self, name: str, size: Integer, least: int) -> Expr:
-        value = self._data.per_sequence(name, size, least)
-        self._largest_size = value if self._largest_size is expr.ZERO else expr.maximum(self._largest_size, value)
-        return value
-
-    def _offset(self, name: str) -> Expr:
-        if (given := self._offsets[name]) is None:
-            return expr.ZERO
-        if name not in self._offsets_read:
-            self.features.add("offsets")
-            self._offsets_read[name] = self._data.per_sequence(name, given, -MAX_POSITION, MAX_POSITION)
-        return self._offsets_read[name]
+        hints = [hint for hint in self._hints if set(expr.conjuncts(hint.keep)) <= set(expr.conjuncts(lowered))]
+        return (
+            lowered,
+            min((hint.most_keys for hint in hints), default=None),
+            next((hint.grid for hint in hints if hint.grid), None),
+        )
 
     def _term(self, term: Term) -> Expr:
         name, *args = term.values()
         lowered: Expr = getattr(self, name)(*args)
         return lowered
 
-    @functools.cached_property
-    def p(self) -> Expr:
-        if self._offsets["q_offset"] is not None or not self._alignments_differ:
-            return expr.i + self._offset("q_offset")
-        if self._align is None:
-            sizes = self._data.sizes
-            cause = f"sq is {sizes.sq} and sk is {sizes.sk}"
-            raise SpecError(
-                "The mask reads query positions, and "
-                f"{cause if sizes.sq != sizes.sk else 'the keys have lengths or offsets of their own'}, so say where "
-                "the queries stand. align='start' gives query i the position i, as torch's SDPA and JAX do. "
-                "align='end' puts the last query at the last key, as FlashAttention and a KV cache do. "
-                "q_offset gives the first query's position outright."
-            )
-        self.features.add("align_start" if self._align == "start" else "align_end")
-        return expr.i if self._align == "start" else expr.i + (expr.kv_len - expr.q_len)
-
-    @functools.cached_property
-    def r(self) -> Expr:
-        return expr.j + self._offset("kv_offset")
-
     def causal(self) -> Expr:
-        return self.r <= self.p
+        return self._at.r <= self._at.p
 
     def window(self, left: Integer | None, right: Integer | None) -> Expr:
         keep = expr.TRUE
         if left is not None:
-            keep &= self.r >= self.p - self._size("window's left", left, 0)
+            keep &= self._at.r >= self._at.p - self._at.size("window's left", left, 0)
         if right is not None:
-            keep &= self.r <= self.p + self._size("window's right", right, 0)
+            keep &= self._at.r <= self._at.p + self._at.size("window's right", right, 0)
         return keep
 
     def sliding_window(self, size: Integer) -> Expr:
-        return (self.r > self.p - self._size("sliding_window's size", size, 1)) & self.causal()
+        return (self._at.r > self._at.p - self._at.size("sliding_window's size", size, 1)) & self.causal()
 
     def prefix(self, n: Integer) -> Expr:
-        return self.r < self._size("prefix's n", n, 0)
+        return self._at.r < self._at.size("prefix's n", n, 0)
 
     def chunks(self, size: Integer) -> Expr:
-        divisor = expr.maximum(self._size("chunks' size", size, 1), 1)
-        return expr.equal(self.p // divisor, self.r // divisor)
+        divisor = expr.maximum(self._at.size("chunks' size", size, 1), 1)
+        return expr.equal(self._at.p // divisor, self._at.r // divisor)
 
     def segments(self, ids: Slot, kv_ids: Slot | None) -> Expr:
         data = self._data
@@ -128,7 +89,7 @@ class MaskLowering:
 
     def compressed(self, block: Integer | None, stride: Integer | None) -> Expr:
         data, sizes = self._data, self._data.sizes
-        if sizes.sq < sizes.sk and (block is None or self._offsets["q_offset"] is None):
+        if sizes.sq < sizes.sk and (block is None or self._at.offsets["q_offset"] is None):
             raise SpecError(
                 f"compressed needs its block and the spec's q_offset when there are fewer queries ({sizes.sq}) than "
                 f"keys ({sizes.sk}): the shapes do not tell the ratio, or where the queries stand."
@@ -145,10 +106,120 @@ class MaskLowering:
                 "Use a smaller stride or block, or fewer keys a call.",
                 *(spacing, widest, keys),
             )
-        position = expr.i + self._offset("q_offset")
+        position = expr.i + self._at.offset("q_offset")
         keep = expr.j * expr.maximum(spacing, 1) + width - 1 <= position
         # A sequence with fewer queries than keys has a ratio of 0, which puts every key at the same place.
         return keep | (expr.equal(ratio, 0) & (position >= -1)) if step is None else keep
+
+    def neighborhood(self, *numbers: int) -> Expr:
+        data, p, r = self._data, self._at.p, self._at.r
+        sizes = numbers[: len(numbers) // 2]
+        radii = tuple(min(radius, size - 1) for radius, size in zip(numbers[len(sizes) :], sizes, strict=True))
+        strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+        # Where the neighbourhood starts and stops in row order, which can be solved for ranges.
+        reach = self._at.size("neighborhood's radius", sum(map(operator.mul, radii, strides)), 0)
+        count = data.number(math.prod(sizes))
+        keep = (p >= 0) & (p < count) & (r >= 0) & (r < count) & (r >= p - reach) & (r <= p + reach)
+        if len(sizes) == 1:
+            return keep
+        queries, keys = [p], [r]
+        for size in sizes[:0:-1]:
+            divisor = expr.maximum(data.number(size), 1)
+            for coordinates in (queries, keys):
+                coordinates[:1] = coordinates[0] // divisor, coordinates[0] % divisor
+        for query, key, radius in zip(queries, keys, map(data.number, radii), strict=True):
+            keep &= (key >= query - radius) & (key <= query + radius)
+        fills = (p, r) == (expr.i, expr.j) and data.sizes.sq == data.sizes.sk == math.prod(sizes)
+        grid = Grid(sizes, radii, tuple(queries), tuple(keys)) if fills and data.sizes.layout != "packed" else None
+        self._hints.append(
+            _Hint(keep, math.prod(min(2 * n + 1, size) for n, size in zip(radii, sizes, strict=True)), grid)
+        )
+        return keep
+
+    def blocks(self, keep: Slot, q_size: int, kv_size: int) -> Expr:
+        data, sizes, name = self._data, self._data.sizes, "blocks' keep"
+        data.refuse_packed(name)
+        shape = data.arrays[keep.position].shape
+        trailing: dict[str, tuple[int, ...]] = {"hq or hk": (sizes.hq, sizes.hk, 1)} if len(shape) != 2 else {}
+        trailing |= {"query blocks": (-(-sizes.sq // q_size),), "key blocks": (-(-sizes.sk // kv_size),)}
+        if len(shape) == 3 and sizes.batch:  # [b, ...] or [h, ...]?
+            data.check(
+                name,
+                keep,
+                ("bool",),
+                {"[b, hq, query blocks, key blocks]": (sizes.b, *(n[0] for n in trailing.values()))},
+            )
+        indices = data.per_batch(name, keep, ("bool",), trailing)
+        if len(shape) != 2:
+            indices.append(expr.ZERO if shape[-3] == 1 else expr.h if shape[-3] == sizes.hq else self._key_head)
+        return data.load(keep, *indices, expr.i // data.divisor(q_size), expr.j // data.divisor(kv_size))
+
+    def selected(self, indices: Slot, block: int) -> Expr:
+        data, sizes, name = self._data, self._data.sizes, "selected's indices"
+        shape = data.arrays[indices.position].shape
+        count = shape[-1] if shape else 1
+        if sizes.layout == "packed":
+            data.check(name, indices, INTEGER_DTYPES, {"[hk, total, n]": (sizes.hk, sizes.sq, count)})
+            row = [self._key_head, expr.q_start + expr.i]
+        else:
+            if len(shape) == 3 and sizes.batch:
+                data.check(name, indices, INTEGER_DTYPES, {"[b, hk, sq, n]": (sizes.b, sizes.hk, sizes.sq, count)})
+            leading = data.per_batch(
+                name, indices, INTEGER_DTYPES, {"hk": (sizes.hk, 1), "sq": (sizes.sq,), "n": (count,)}
+            )
+            row = [*leading, expr.ZERO if shape[-3] == 1 else self._key_head, expr.i]
+        if 3 * count > MAX_NODES:
+            raise SpecError(
+                f"{name} lists {count} blocks a query, which is past the limit of {MAX_NODES} nodes. Use masks.blocks."
+            )
+        first, key_block = data.load(indices, *row, expr.ZERO), expr.j // data.divisor(block)
+        listed = (expr.node("load", "int", first.value, *first.args[:-1], expr.lift(n)) for n in range(count))
+        keep = functools.reduce(operator.or_, (expr.equal(entry, key_block) for entry in listed), expr.FALSE)
+        self._hints.append(_Hint(keep, count * block, None))
+        return keep
+
+    def array(self, keep: Slot) -> Expr:
+        return self._data.per_pair("array's keep", keep, ("bool",))
+
+    def custom(self, graph: Expr, *inputs: float | Slot) -> Expr:
+        return self._data.bind("the custom mask", graph, inputs, self._at.named)
+
+    @property
+    def _key_head(self) -> Expr:
+        sizes = self._data.sizes
+        return expr.h if sizes.hq == sizes.hk else expr.h // (sizes.hq // sizes.hk)
+
+
+def lower_score(score: Score | None, bias: Slot | None, data: Data, at: Positions) -> Expr | None:
+    result = expr.s
+    match () if score is None else score.values():
+        case ["alibi", slopes]:
+            slope = data.load(
+                slopes, *data.per_batch("alibi's slopes", slopes, FLOAT_DTYPES, {"hq": (data.sizes.hq,)}), expr.h
+            )
+            result -= slope * _distance(at.p, at.r, max(data.sizes.sq, data.sizes.sk))
+        case ["custom", graph, *inputs]:
+            result = data.bind("the custom score", graph, inputs, at.named)
+    if bias is not None:
+        added = data.per_pair("bias", bias, FLOAT_DTYPES)
+        # Models write a mask as the dtype's minimum, or as a large negative number.
+        hides = -65504.0 if data.arrays[bias.position].dtype == "float16" else -1e8
+        result = expr.where(added <= hides, expr.HIDDEN, result + added)
+    return None if score is None and bias is None else within_limit("score", result)
+
+
+def _distance(p: Expr, r: Expr, tokens: int) -> Expr:
+    """Converting each side apart is far cheaper than converting each entry, and as exact while j fits a mantissa."""
+    if tokens > 2**23:
+        return expr.apply("to_float", abs(p - r))
+    shifted = p if r is expr.j else p - r.args[1]
+    return abs(expr.apply("to_float", shifted) - expr.apply("to_float", expr.j))
+
+
+def within_limit(name: str, graph: Expr) -> Expr:
+    if (nodes := len(expr.walk([graph]))) > MAX_NODES:
+        raise SpecError(f"{name} has {nodes} expression nodes; the limit is {MAX_NODES}.")
+    return graph
 
 
 def as_window(mask: Mask) -> Window | None:

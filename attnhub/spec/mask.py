@@ -1,4 +1,4 @@
-"""A mask as a value: named terms joined by `&`, `|` and `~`."""
+"""Masks and scores as values: named terms, which for a mask are joined by `&`, `|` and `~`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from attnhub.errors import SpecError
-from attnhub.spec.record import Record, brief, rebuild
+from attnhub.spec.record import Record, brief, is_array, rebuild
 
 MAX_NODES = 4096
 
@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 
 
 class Term(Record):
-    """One built-in mask: its name, then its arguments."""
+    """One mask or score: its name, then its arguments."""
 
     __slots__ = ()
 
@@ -23,7 +23,14 @@ class Term(Record):
 
     def __repr__(self) -> str:
         name, *args = self.values()
-        return f"{name}({', '.join(map(brief, args))})"
+        shown = [arg for arg in args if is_array(arg)] if name == "custom" else args
+        return f"{name}({', '.join(map(brief, shown))})"
+
+
+class Score(Term):
+    """Changes each score. Build one with the functions of `attnhub.scores`."""
+
+    __slots__ = ()
 
 
 class Mask(Record):

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from attnhub.spec import expr
 from attnhub.spec.expr import Expr
@@ -25,6 +25,11 @@ Feature: TypeAlias = Literal[
     "align_end",
     "offsets",  # the mask reads q_offset or kv_offset
     "nonpositive_scale",
+    "score",  # a score function
+    "bias",
+    "dropout",
+    "array_gradients",  # `Problem.differentiated` is not empty
+    "scattered_gradients",  # and holds more than a bias with an entry for each (i, j)
     "softcap",
     "sinks",
     "out_dtype",  # other than q's
@@ -39,11 +44,12 @@ ITEM_SIZES |= {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 
 class ArrayInfo(NamedTuple):
-    """An array's shape, dtype name, and strides in elements."""
+    """An array's shape, dtype name, strides in elements, and whether its data starts on a multiple of 16 bytes."""
 
     shape: tuple[int, ...]
     dtype: str
     strides: tuple[int, ...]
+    aligned: bool = True
 
     @classmethod
     def contiguous(cls, shape: tuple[int, ...], dtype: str) -> ArrayInfo:
@@ -52,7 +58,7 @@ class ArrayInfo(NamedTuple):
     def canonical(self) -> ArrayInfo:
         """With stride 0 for an axis of size 1, to which frameworks give any stride at all."""
         strides = tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return ArrayInfo(self.shape, self.dtype, strides)
+        return self._replace(strides=strides)
 
 
 class Device(NamedTuple):
@@ -89,6 +95,21 @@ class Slots(NamedTuple):
     lengths: int | None
     kv_lengths: int | None
     sinks: int | None
+    bias: int | None
+
+
+class Grid(NamedTuple):
+    """The mask keeps only pairs that are near each other on a grid of tokens, so tiles may be blocks of the grid."""
+
+    sizes: tuple[int, ...]
+    radius: tuple[int, ...]
+    queries: tuple[Expr, ...]  # the nodes of the mask that give a query's coordinates
+    keys: tuple[Expr, ...]
+
+
+class Dropping(NamedTuple):
+    keep: Expr  # reads what the mask may. The weights that it keeps are divided by 1 - rate
+    rate: float
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -103,6 +124,7 @@ class Problem:
     framework: str  # "torch" or "jax"
     device: Device
     layout: str  # "bshd", "bhsd" or "packed"
+    batch: tuple[int, ...]  # the leading axes that the caller gave, which q, k and v have lost by now
     b: int
     sq: int  # under Packed, sq and sk count the tokens of all sequences
     sk: int
@@ -120,13 +142,18 @@ class Problem:
     sequences: Sequences
     mask: Expr | None  # reads b, h, i, j and the fields of `sequences`; padding is not part of it
     window: tuple[int | None, int | None] | None  # (left, right), if that is all the mask is
+    grid: Grid | None
+    most_keys: int | None  # that one query sees, where the mask says so and its ranges do not
+    score: Expr | None  # reads s and what the mask may, and has the bias added. `expr.HIDDEN` hides the key
+    dropout: Dropping | None
     arrays: tuple[ArrayInfo, ...]
     array_names: tuple[str, ...]
-    numbers: tuple[int, ...]
+    numbers: tuple[int | float, ...]
     slots: Slots
     features: frozenset[Feature]
     conditions: tuple[Condition, ...] = ()
     dout: ArrayInfo | None = None  # set for the backward pass
+    differentiated: tuple[int, ...] = ()  # the arrays of `score` whose gradients that pass must return
 
     @property
     def dtype(self) -> str:
@@ -155,6 +182,12 @@ class Problem:
         return ArrayInfo.contiguous(shape, "float64" if self.dtype == "float64" else "float32")
 
     @property
+    def differentiable(self) -> tuple[int, ...]:
+        """The slots of the score's float arrays, then of the bias."""
+        parts = expr.walk([] if self.score is None else [self.score])
+        return tuple(sorted({part.value for part in parts if part.op == "load" and part.kind == "float"}))
+
+    @property
     def empty(self) -> bool:
         return 0 in (self.b, self.sq, self.sk)
 
@@ -169,14 +202,18 @@ class Problem:
         """An estimate of the mean number of keys in a query's range, from shapes and numbers alone."""
         q_len, kv_len = self.typical_lengths
         guesses = {"q_offset": kv_len - q_len, "kv_offset": 0, "prefix's n": 0}
-        table = expr.PYTHON | {
+        table: dict[str, Any] = expr.PYTHON | {
             "number": self.numbers.__getitem__,
             "load": lambda slot, *_: guesses.get(self.array_names[slot], kv_len),
         }
         known = {"b": 0, "h": 0, "q_start": 0, "kv_start": 0, "q_len": q_len, "kv_len": kv_len}
         rows = {q_len * eighth // 8 for eighth in (1, 3, 5, 7)}
-        ranges = [expr.evaluate(key_ranges(self.mask)[:2], table, known | {"i": row}) for row in rows]  # type: ignore[arg-type]
-        return float(sum(max(stop - start, 0) for start, stop in ranges) / len(rows))
+        bounds = key_ranges(self.mask)[:2]
+        keys = float(kv_len)
+        if all(part.op in table or part.op == "var" for part in expr.walk(bounds)):
+            ranges = [expr.evaluate(bounds, table, known | {"i": row}) for row in rows]
+            keys = sum(max(stop - start, 0) for start, stop in ranges) / len(rows)
+        return min(keys, self.most_keys or keys)
 
     @property
     def flops(self) -> float:

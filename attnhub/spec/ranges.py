@@ -29,8 +29,8 @@ class Ranges(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def key_ranges(mask: Expr | None) -> Ranges:
-    """The range of j for each (b, h, i)."""
-    return _solve(mask, expr.j, frozenset("j"), expr.kv_len, (expr.i >= 0) & (expr.i < expr.q_len))
+    """The range of j for each (b, i), which holds for every head."""
+    return _solve(mask, expr.j, frozenset("jh"), expr.kv_len, (expr.i >= 0) & (expr.i < expr.q_len))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -49,7 +49,7 @@ class _Span(NamedTuple):
 
 def _solve(mask: Expr | None, x: Expr, unknown: frozenset[str], length: Expr, valid: Expr) -> Ranges:
     whole, rest = _Span(when=valid), TRUE
-    parts = _conjuncts(TRUE if mask is None else mask)
+    parts = expr.conjuncts(TRUE if mask is None else mask)
     spans = _spans(parts, x, unknown)
     for part in parts:
         span = spans[part][0]
@@ -60,20 +60,6 @@ def _solve(mask: Expr | None, x: Expr, unknown: frozenset[str], length: Expr, va
     start = expr.ZERO if whole.start is None else expr.clamp(whole.start, 0, length)
     stop = length if whole.stop is None else expr.clamp(whole.stop, 0, length)
     return Ranges(start, expr.where(whole.when, stop, 0), None if rest is TRUE else rest)
-
-
-def _conjuncts(mask: Expr) -> list[Expr]:
-    found: dict[Expr, None] = {}
-    stack = [mask]
-    while stack:
-        part = stack.pop()
-        if part.op == "and":
-            stack.extend(reversed(part.args))
-        elif part.op == "not" and part.args[0].op == "or":
-            stack.extend(~arg for arg in reversed(part.args[0].args))
-        else:
-            found[part] = None
-    return list(found)
 
 
 def _spans(roots: list[Expr], x: Expr, unknown: frozenset[str]) -> dict[Expr, tuple[_Span | None, _Span | None]]:
@@ -102,7 +88,7 @@ def _spans(roots: list[Expr], x: Expr, unknown: frozenset[str]) -> dict[Expr, tu
 def _compare(comparison: Expr, x: Expr, unknown: frozenset[str]) -> tuple[_Span | None, _Span | None]:
     left, right = comparison.args
     moving, bound = (right, left) if right.reads & unknown else (left, right)
-    below, at_most = _below(moving, bound, x, unknown), _below(moving, bound + 1, x, unknown)
+    below, at_most = _below(moving, bound, x, unknown), _below(moving, _add(bound, expr.lift(1)), x, unknown)
     if below is None or at_most is None or bound.reads & unknown:
         return None, None
     if comparison.op == "eq":
@@ -120,19 +106,45 @@ def _below(value: Expr, bound: Expr, x: Expr, unknown: frozenset[str]) -> _Span 
             return None
         inner, other = value.args if moving[0] else value.args[::-1]
         if value.op == "add":
-            bound -= other
+            bound = _subtract(bound, other)
         elif value.op == "sub" and moving[0]:
-            bound += other
+            bound = _add(bound, other)
         elif value.op == "sub":
-            bound, rising = other - bound + 1, not rising
+            bound, rising = _add(_subtract(other, bound), expr.lift(1)), not rising
         elif value.op == "mul" and expr.is_positive(other):
-            bound = (bound - 1) // other + 1
+            bound = _subtract(bound, expr.lift(1)) // other + 1
         elif value.op == "floordiv" and moving[0]:
-            bound *= other
+            bound = _multiply(bound, other)
         else:
             return None
         value = inner
     return _Span(stop=bound) if rising else _Span(start=bound)
+
+
+# Undoing an operation can overflow where the mask itself does not, as for `i - j < 2**31 - 1`. So these saturate.
+
+
+def _add(value: Expr, term: Expr) -> Expr:
+    most = _largest(value, term)
+    if term.op == "const" and term.value > 0:
+        return (value if value.op == "var" else expr.minimum(value, most.value - term.value)) + term
+    return expr.maximum(expr.minimum(value, most - expr.maximum(term, 0)), -most - expr.minimum(term, 0)) + term
+
+
+def _subtract(value: Expr, term: Expr) -> Expr:
+    most = _largest(value, term)
+    return expr.maximum(expr.minimum(value, most + expr.minimum(term, 0)), expr.maximum(term, 0) - most) - term
+
+
+def _multiply(value: Expr, factor: Expr) -> Expr:
+    most = _largest(value, factor)
+    limit = most // factor
+    product = expr.maximum(expr.minimum(value, limit), -limit) * factor
+    return expr.where(value > limit, most, expr.where(value < -limit, -most, product))
+
+
+def _largest(*values: Expr) -> Expr:
+    return expr.lift(2**63 - 1 if any(value.wide for value in values) else 2**31 - 1)
 
 
 def _flip(half_line: _Span) -> _Span:

@@ -11,11 +11,13 @@ from typing import Any, Generic, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
 
+from attnhub.spec.expr import Expr
+
 Array: TypeAlias = Any  # a torch tensor or a JAX array
 Key: TypeAlias = tuple[Any, ...]
 
 _T = TypeVar("_T")
-_PLAIN = frozenset({type(None), bool, int, float, str})
+_PLAIN = frozenset({type(None), bool, int, float, str, Expr})
 _set = object.__setattr__
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from attnhub.errors import SpecError
 from attnhub.spec import expr
-from attnhub.spec.data import INDEX_DTYPES, Data, Slot
+from attnhub.spec.arguments import INDEX_DTYPES
+from attnhub.spec.data import Data, Slot
 from attnhub.spec.expr import Expr
 from attnhub.spec.problem import Problem, Sequences
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from attnhub.errors import SpecError
 from attnhub.spec import arguments
+from attnhub.spec.dropout import Dropout
 from attnhub.spec.layouts import ORDERS, Dense, Packed
-from attnhub.spec.mask import Mask
+from attnhub.spec.mask import Mask, Score
 from attnhub.spec.record import Array, Field, Record, brief
 
 MAX_ARRAYS = 32
@@ -25,7 +26,10 @@ class Spec(Record):
         scale: multiplies q . k; 1 / sqrt(d) by default.
         softcap: scores become softcap * tanh(score / softcap). 0 means None.
         sinks: `[hq]` logits that join each row's softmax denominator.
+        bias: floats added to the scores, `[sq, sk]` or of q's rank, that broadcast to `[b, hq, sq, sk]`.
+        score: changes each score, ahead of the bias; from `attnhub.scores`.
         out_dtype: q's by default.
+        dropout: a `Dropout`.
         deterministic: the same bits on every run, gradients too.
     """
 
@@ -38,7 +42,10 @@ class Spec(Record):
     scale = Field[float | None]()
     softcap = Field[float | None]()
     sinks = Field[Array | None]()
+    score = Field[Score | None]()
+    bias = Field[Array | None]()
     out_dtype = Field[str | None]()
+    dropout = Field[Dropout | None]()
     deterministic = Field[bool]()
 
     def __init__(
@@ -52,13 +59,20 @@ class Spec(Record):
         scale: float | None = None,
         softcap: float | None = None,
         sinks: Array | None = None,
+        bias: Array | None = None,
+        score: Score | None = None,
         out_dtype: Any = None,
+        dropout: Dropout | None = None,
         deterministic: bool = False,
     ) -> None:
         if not isinstance(layout, (Dense, Packed)) and not (type(layout) is str and layout in ORDERS):
             raise SpecError(f"layout must be 'bshd', 'bhsd', a Dense or a Packed, got {brief(layout)}.")
         if mask is not None and not isinstance(mask, Mask):
             raise SpecError(f"mask must be built with attnhub.masks, such as masks.causal(), got {brief(mask)}.")
+        if score is not None and not isinstance(score, Score):
+            raise SpecError(f"score must be built with attnhub.scores, such as scores.custom(fn), got {brief(score)}.")
+        if dropout is not None and not isinstance(dropout, Dropout):
+            raise SpecError(f"dropout must be an attnhub.Dropout, such as Dropout(0.1, seed), got {brief(dropout)}.")
         if align is not None:
             align = arguments.choice("align", align, ("start", "end"))
             if q_offset is not None or kv_offset is not None:
@@ -78,7 +92,10 @@ class Spec(Record):
             None if scale is None else arguments.finite("scale", scale),
             softcap or None,
             None if sinks is None else arguments.array("sinks", sinks),
+            score,
+            None if bias is None else arguments.array("bias", bias),
             out_dtype,
+            dropout if dropout is not None and dropout.key[1] else None,
             deterministic,
         )
         if len(self.arrays) > MAX_ARRAYS:
