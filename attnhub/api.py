@@ -9,6 +9,7 @@ from attnhub.dispatch.naming import named
 from attnhub.dispatch.report import Report, report
 from attnhub.errors import SpecError
 from attnhub.frameworks import framework_of
+from attnhub.frameworks.batch import batch_of, flatten, flatten_call, restore
 from attnhub.spec.record import brief
 from attnhub.spec.spec import Spec
 
@@ -22,11 +23,11 @@ def attention(spec: Spec, q: A, k: A, v: A, *, return_lse: Literal[True], backen
 @overload
 def attention(spec: Spec, q: A, k: A, v: A, *, return_lse: bool, backend: str | None = ...) -> A | tuple[A, A]: ...
 def attention(spec: Spec, q: Any, k: Any, v: Any, *, return_lse: bool = False, backend: str | None = None) -> Any:
-    """Attention over torch tensors or JAX arrays, differentiable in q, k, v and the spec's sinks.
+    """Attention over torch tensors or JAX arrays, differentiable in q, k, v, sinks, bias and a score's float arrays.
 
     Args:
         spec: the layout, mask and the rest.
-        q: `[b, sq, hq, d]` under the default layout.
+        q: `[b, sq, hq, d]` under the default layout. Dense layouts take any number of axes in place of b.
         k: `[b, sk, hk, d]`, where hk divides hq.
         v: `[b, sk, hk, d_v]`.
         return_lse: also return each row's natural log-sum-exp, `[b, hq, sq]` (`[hq, total]` under Packed).
@@ -41,26 +42,39 @@ def attention(spec: Spec, q: Any, k: Any, v: Any, *, return_lse: bool = False, b
     """
     if type(spec) is not Spec:
         _not_a_spec(spec)
-    results = framework_of(q).attention(spec, q, k, v, bool(return_lse), named(backend))
+    framework, batch = framework_of(q), batch_of(spec, q)
+    if batch is None:
+        results = framework.attention(spec, q, k, v, bool(return_lse), named(backend), None)
+    else:
+        out, lse = framework.attention(*flatten_call(batch, spec, q, k, v), bool(return_lse), named(backend), batch)
+        results = restore(batch, out), restore(batch, lse)
     return results if return_lse else results[0]
 
 
 def attention_backward(
     spec: Spec, q: A, k: A, v: A, out: A, lse: A, dout: A, dlse: A | None = None, *, backend: str | None = None
 ) -> Gradients:
-    """The gradients `(dq, dk, dv, dsinks)`, given an out and lse that may cover more keys than k holds."""
+    """The gradients `(dq, dk, dv, dsinks, darrays)`, given an out and lse that may cover more keys than k holds.
+
+    `darrays` holds those of the score's float arrays, in order, and then the bias's. Dropout needs its seed.
+    """
     if type(spec) is not Spec:
         _not_a_spec(spec)
     residuals = {"out": out, "lse": lse, "dout": dout} | ({} if dlse is None else {"dlse": dlse})
-    return framework_of(q).backward(spec, q, k, v, residuals, named(backend))
+    framework, batch = framework_of(q), batch_of(spec, q)
+    call = flatten_call(batch, spec, q, k, v)
+    residuals = {name: flatten(batch, name, x, 2 if name.endswith("lse") else 3) for name, x in residuals.items()}
+    dq, dk, dv, dsinks, darrays = framework.backward(*call, residuals, named(backend), batch)
+    return Gradients(restore(batch, dq), restore(batch, dk), restore(batch, dv), dsinks, darrays)
 
 
 def explain(spec: Spec, q: A, k: A, v: A, *, return_lse: bool = False, backend: str | None = None) -> Report:
     """Reports who would run this call, who cannot, and why. Runs nothing."""
     if type(spec) is not Spec:
         _not_a_spec(spec)
-    problem, copied = framework_of(q).describe(spec, q, k, v, bool(return_lse))
-    return report(problem, named(backend), copied)
+    framework, batch = framework_of(q), batch_of(spec, q)
+    problem, copied = framework.describe(*flatten_call(batch, spec, q, k, v), bool(return_lse), batch)
+    return report(problem, named(backend), copied, framework.learned(spec, problem))
 
 
 def tune(
@@ -81,7 +95,8 @@ def tune(
     """
     if type(spec) is not Spec:
         _not_a_spec(spec)
-    framework_of(q).tune(spec, q, k, v, bool(return_lse), named(backend), bool(backward))
+    framework, batch = framework_of(q), batch_of(spec, q)
+    framework.tune(*flatten_call(batch, spec, q, k, v), bool(return_lse), named(backend), bool(backward), batch)
     return explain(spec, q, k, v, return_lse=return_lse, backend=backend)
 
 

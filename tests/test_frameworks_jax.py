@@ -53,7 +53,7 @@ def test_gradients_reach_q_k_v_and_the_specs_sinks(function, expected):
 def test_attention_backward_gives_grads_gradients():
     (out, lse), pull_back = jax.vjp(lambda *inputs: attnhub.attention(*inputs, return_lse=True), SPEC, Q, K, V)
     dspec, *gradients = pull_back((V, lse))
-    assert_close(list(attnhub.attention_backward(SPEC, Q, K, V, out, lse, V, lse)), [*gradients, dspec.sinks])
+    assert_close(list(attnhub.attention_backward(SPEC, Q, K, V, out, lse, V, lse)[:4]), [*gradients, dspec.sinks])
 
 
 def test_spec_as_a_jit_argument_is_traced_once_for_any_contents():

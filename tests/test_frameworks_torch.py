@@ -115,7 +115,7 @@ def test_attention_backward_gives_autograds_gradients():
     spec = CAUSAL.replace(sinks=sinks)
     out, lse = attnhub.attention(spec, q, k, v, return_lse=True)
     gradients = attnhub.attention_backward(spec, q, k, v, out, lse, 2 * out)
-    torch.testing.assert_close(tuple(gradients), results(with_sinks)[1:])
+    torch.testing.assert_close(gradients[:4], results(with_sinks)[1:])
 
 
 @both_calls

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from attnhub.dispatch import history
 from attnhub.dispatch.backend import Backward, Forward
 from attnhub.dispatch.choice import Choice, choose
 from attnhub.dispatch.offers import eligible
 from attnhub.spec.check import for_backward
 from attnhub.spec.problem import Problem
+from attnhub.spec.record import Array
 
 
-def bind_forward(problem: Problem, name: str | None, *, training: bool) -> Forward:
+def bind_forward(
+    problem: Problem, name: str | None, *, training: bool, differentiated: tuple[int, ...] = ()
+) -> Forward:
     if training:  # Refuse now, not after the rest of the model has run.
-        eligible(for_backward(problem, dlse=False), name)
+        eligible(for_backward(problem, dlse=False, differentiated=differentiated), name)
     choice = _commit(problem, name)
     return choice.backend.forward(problem, choice.config)
 
@@ -20,6 +25,12 @@ def bind_forward(problem: Problem, name: str | None, *, training: bool) -> Forwa
 def bind_backward(problem: Problem, name: str | None) -> Backward:
     choice = _commit(problem, name)
     return choice.backend.backward(problem, choice.config)
+
+
+def by_slot(problem: Problem, differentiated: Sequence[int], dsinks: Array, darrays: Sequence[Array]) -> list[Array]:
+    """The gradient of each of the spec's arrays, or None."""
+    found = dict(zip((problem.slots.sinks, *differentiated), (dsinks, *darrays), strict=True))
+    return [found.get(slot) for slot in range(len(problem.arrays))]
 
 
 def _commit(problem: Problem, name: str | None) -> Choice:

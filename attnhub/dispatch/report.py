@@ -70,9 +70,9 @@ class Report:
         return "\n".join(f"{label:9}{text}" for label, text in rows)
 
 
-def report(problem: Problem, name: str | None, copied: tuple[str, ...]) -> Report:
+def report(problem: Problem, name: str | None, copied: tuple[str, ...], differentiated: tuple[int, ...] = ()) -> Report:
     asked = list(registry().backends) if name is None else [find(name).name]
-    passes = (problem, for_backward(problem, dlse=False))
+    passes = (problem, for_backward(problem, dlse=False, differentiated=differentiated))
     forward, backward = against = [rejections(one, name) for one in passes]
     rankings = {
         one.which: rank(one, name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -70,7 +71,9 @@ class Trial:
         self._operands: Operands = inputs
         if problem.which == "backward":
             if checked:
-                forward = dataclasses.replace(problem, dout=None, features=problem.features | {"lse"})
+                forward = dataclasses.replace(
+                    problem, dout=None, differentiated=(), features=problem.features | {"lse"}
+                )
                 out, lse = _reference(forward, rig)(*inputs)
             else:
                 out, lse = rig.normal(problem.out, 1), rig.normal(problem.lse, 0.1) + (math.log(problem.sk) + 2)
@@ -82,10 +85,11 @@ class Trial:
 
     def is_right(self, function: Callable[..., Any]) -> bool:
         """Whether a bound candidate agrees with the portable backend."""
-        results, wanted = self.run(function), self._wanted
+        results, wanted = _arrays_of(self.run(function)), self._wanted
         if self.problem.which == "forward" and "lse" not in self.problem.features:
             wanted = wanted[:1]
-        pairs = [(got, want) for got, want in zip((*results, None), wanted, strict=False) if want is not None]
+        padded = itertools.chain(results, itertools.repeat(None))
+        pairs = [(got, want) for got, want in zip(padded, wanted, strict=False) if want is not None]
         if any(got is None or (got.shape, got.dtype) != (want.shape, want.dtype) for got, want in pairs):
             return False
         problem, rig = self.problem, self._rig
@@ -98,7 +102,7 @@ class Trial:
 
     @functools.cached_property
     def _wanted(self) -> Sequence[Array]:
-        return tuple(_reference(self.problem, self._rig)(*self._operands))
+        return _arrays_of(_reference(self.problem, self._rig)(*self._operands))
 
 
 def race(timers: Mapping[str, Timer], budget_us: float) -> dict[str, float]:
@@ -116,6 +120,11 @@ def race(timers: Mapping[str, Timer], budget_us: float) -> dict[str, float]:
             label for label in running if min(samples[label]) <= _HOPELESS * best + (budget_us if done == 1 else 0)
         ]
     return {label: statistics.median_low(times) for label, times in samples.items()}
+
+
+def _arrays_of(results: Sequence[Any]) -> list[Array]:
+    """Either pass's results, with `Gradients.darrays` spread out."""
+    return [*results[:4], *(x.reshape(1) if x.ndim == 0 else x for darrays in results[4:] for x in darrays)]
 
 
 def _reference(problem: Problem, rig: Rig) -> Callable[..., Any]:

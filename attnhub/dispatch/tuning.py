@@ -24,12 +24,20 @@ BUDGET_US = 20_000  # for each candidate
 _one_at_a_time = threading.RLock()
 
 
-def tune(problem: Problem, arrays: Sequence[Array], name: str | None, rig: Rig, *, backward: bool) -> None:
+def tune(
+    problem: Problem,
+    arrays: Sequence[Array],
+    name: str | None,
+    rig: Rig,
+    *,
+    backward: bool,
+    differentiated: tuple[int, ...] = (),
+) -> None:
     """The forward pass; with `backward`, also the two passes of training, if some backend runs them."""
     eligible(problem, name)
     passes = [problem]
     if backward:
-        training = _training_passes(problem)
+        training = _training_passes(problem, differentiated)
         if all(_can_run(one, name) for one in training):
             passes = list(dict.fromkeys((problem, *training)))
     for one in () if problem.empty else passes:
@@ -40,12 +48,20 @@ def on_first_use() -> bool:
     return os.environ.get("ATTNHUB_TUNE") == "1"
 
 
-def tune_if_new(problem: Problem, arrays: Sequence[Array], name: str | None, rig: Rig, *, training: bool) -> None:
+def tune_if_new(
+    problem: Problem,
+    arrays: Sequence[Array],
+    name: str | None,
+    rig: Rig,
+    *,
+    training: bool,
+    differentiated: tuple[int, ...] = (),
+) -> None:
     """The passes that have a choice to make, and that were not yet measured near here."""
     if problem.empty or "deterministic" in problem.features:
         return
     table = store.tuned(problem.device, problem.framework)
-    for one in _training_passes(problem) if training else [problem]:
+    for one in _training_passes(problem, differentiated) if training else [problem]:
         profile, offered = Profile.of(one), offers(one, eligible(one, name))
         known = table.wrong(profile).union(table.guess(profile, one.device.cores, offered, NEAR))
         if len(offered) > 1 and not known.issuperset(offered):
@@ -61,8 +77,9 @@ def result_of(
     return Measurement(model_of(problem.device), problem.framework, versions, profile, times, estimates, wrong)
 
 
-def _training_passes(problem: Problem) -> list[Problem]:
-    return [dataclasses.replace(problem, features=problem.features | {"lse"}), for_backward(problem, dlse=False)]
+def _training_passes(problem: Problem, differentiated: tuple[int, ...]) -> list[Problem]:
+    forward = dataclasses.replace(problem, features=problem.features | {"lse"})
+    return [forward, for_backward(problem, dlse=False, differentiated=differentiated)]
 
 
 def _can_run(problem: Problem, name: str | None) -> bool:

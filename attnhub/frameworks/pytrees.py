@@ -1,4 +1,4 @@
-"""Makes specs, layouts and masks pytrees of a framework as soon as that is imported, before attnhub or after."""
+"""Makes specs and their parts pytrees of a framework as soon as that is imported, before attnhub or after."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from types import ModuleType
 
 import wrapt
 
+from attnhub.spec.dropout import Dropout
 from attnhub.spec.layouts import Dense, Packed
-from attnhub.spec.mask import Mask
+from attnhub.spec.mask import Mask, Score
 from attnhub.spec.record import rebuild
 from attnhub.spec.spec import Spec
 
-_RECORDS = (Spec, Dense, Packed, Mask)
+_RECORDS = (Spec, Dense, Packed, Mask, Score, Dropout)
 
 
 def register_on_import() -> None:

@@ -1,109 +1,66 @@
-"""attention from torch: the cached call, autocast and autograd."""
+"""attention from torch: finds or binds the exact call, and runs it."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, are_deterministic_algorithms_enabled, is_grad_enabled
-from torch.amp.autocast_mode import is_autocast_available
 from torch.compiler import is_dynamo_compiling
 
 from attnhub.dispatch import tuning
-from attnhub.dispatch.backend import Backward, Forward, Gradients
+from attnhub.dispatch.backend import Gradients
 from attnhub.dispatch.bounded import BoundedCache
-from attnhub.dispatch.call import bind_backward, bind_forward
+from attnhub.dispatch.call import bind_forward
 from attnhub.dispatch.capabilities import interpreting
-from attnhub.errors import UnsupportedError
+from attnhub.errors import SpecError, UnsupportedError
 from attnhub.frameworks import torch_arrays
-from attnhub.frameworks.torch_arrays import make_contiguous, make_readable, signature, tf32
+from attnhub.frameworks.batch import Batch
+from attnhub.frameworks.seeds import DROPOUT, seeded
+from attnhub.frameworks.torch_arrays import autocast, autocasting, make_readable, signature, tf32
+from attnhub.frameworks.torch_call import Attention, Call, FirstGradients, on_device, reads_contents
 from attnhub.frameworks.torch_private import any_autocast, forward_mode
 from attnhub.frameworks.torch_rig import TorchRig, capturing
-from attnhub.spec.check import check_residuals, for_backward, refuse_gradients
-from attnhub.spec.expr import FALSE
+from attnhub.spec.check import check_residuals, differentiated
 from attnhub.spec.problem import Device, Problem
 from attnhub.spec.sequences import check_contents
 from attnhub.spec.spec import Spec
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+_calls: BoundedCache[Call] = BoundedCache()
+_backward_calls: BoundedCache[Call] = BoundedCache(64)
 
 
-class _Call:
-    """One exact call: these shapes, strides, numbers and switches."""
-
-    def __init__(self, problem: Problem, name: str | None, *, copies: bool = False, training: bool = False) -> None:
-        self.problem, self.name, self.copies, self.training = problem, name, copies, training
-        self.reads_contents = _reads_contents(problem)
-        self.forward: Forward
-        self._backwards: BoundedCache[Backward] = BoundedCache(8)
-
-    def backward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        arrays: Sequence[Tensor],
-        out: Tensor,
-        lse: Tensor,
-        dout: Tensor,
-        dlse: Tensor | None,
-    ) -> Gradients:
-        if any_autocast() and _autocasting(q):
-            with torch.autocast(q.device.type, enabled=False):
-                return self.backward(q, k, v, arrays, out, lse, dout, dlse)
-        # Saved-tensor hooks, such as offloading's, may hand back other strides than the forward pass saw.
-        key = (dlse is None, *[(x.stride(), x.data_ptr() & 15) for x in (q, k, v, dout, *arrays)])
-        run = self._backwards.get(key) or self._backwards.add(key, self._bind_backward(q, k, v, arrays, dout, dlse))
-        dlse = None if dlse is None else make_contiguous(dlse)
-        return run(q, k, v, arrays, make_contiguous(out), make_contiguous(lse), dout, dlse)
-
-    def _bind_backward(
-        self, q: Tensor, k: Tensor, v: Tensor, arrays: Sequence[Tensor], dout: Tensor, dlse: Tensor | None
-    ) -> Backward:
-        large = (q, k, v, dout)
-        q_info, k_info, v_info, dout_info = map(torch_arrays.info_when_readable, large)
-        problem = self.problem.with_strides(q_info, k_info, v_info, [torch_arrays.info(array) for array in arrays])
-        problem = for_backward(problem, dout_info, dlse=dlse is not None)
-        run = _on_device(problem, lambda: bind_backward(problem, self.name))
-        if all(map(torch_arrays.readable, large)):
-            return run
-        return lambda q, k, v, arrays, out, lse, dout, dlse: run(
-            make_readable(q), make_readable(k), make_readable(v), arrays, out, lse, make_readable(dout), dlse
-        )
-
-
-_calls: BoundedCache[_Call] = BoundedCache()
-_backward_calls: BoundedCache[_Call] = BoundedCache(64)
-
-
-def attention(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None) -> Any:
+def attention(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None, batch: Batch) -> Any:
     if is_dynamo_compiling():
-        return torch.compiler.disable(attention)(spec, q, k, v, lse, name)  # type: ignore[no-untyped-call]
-    if any_autocast() and _autocasting(q):
-        q, k, v = _autocast(q, k, v)
+        return torch.compiler.disable(attention)(spec, q, k, v, lse, name, batch)  # type: ignore[no-untyped-call]
+    if any_autocast() and autocasting(q):
+        q, k, v = autocast(q, k, v)
         with torch.autocast(q.device.type, enabled=False):
-            return attention(spec, q, k, v, lse, name)
-    key = _key(spec, q, k, v, lse, name)
-    call = _calls.get(key) or _calls.add(key, _bind(spec, q, k, v, lse, name))
+            return attention(spec, q, k, v, lse, name, batch)
+    if spec.key[DROPOUT] is not None:
+        spec = seeded(spec, functools.partial(_seed, q.device))
+    key = _key(spec, q, k, v, lse, name, batch)
+    call = _calls.get(key) or _calls.add(key, _bind(spec, q, k, v, lse, name, batch))
     arrays = spec.arrays
     if call.reads_contents:
         _check_contents(call.problem, spec)
     if call.copies:
         q, k, v = make_readable(q), make_readable(k), make_readable(v)
     if call.training or forward_mode():
-        return _Attention.apply(call, q, k, v, *arrays)  # type: ignore[no-untyped-call]
+        return Attention.apply(call, q, k, v, *arrays)  # type: ignore[no-untyped-call]
     return call.forward(q, k, v, arrays)
 
 
-def _key(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None) -> Hashable:
-    """All that a `_Call` depends on. A repeated call spends most of its time here."""
+def _key(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None, batch: Batch) -> Hashable:
+    """All that a `Call` depends on. A repeated call spends most of its time here."""
     try:
         return (
             spec.key,
             name,
             lse,
+            batch,
             is_grad_enabled(),
             are_deterministic_algorithms_enabled(),
             tf32(q),
@@ -114,48 +71,65 @@ def _key(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | Non
             spec.arrays and tuple(map(signature, spec.arrays)),
         )
     except (AttributeError, RuntimeError, TypeError):
-        describe(spec, q, k, v, lse)  # names the argument that is no plain tensor
+        describe(spec, q, k, v, lse, batch)  # names the argument that is no plain tensor
         raise
 
 
-def _bind(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None) -> _Call:
+def _bind(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None, batch: Batch) -> Call:
     training = is_grad_enabled() and any(x.requires_grad for x in (q, k, v, *spec.arrays))
-    problem, copied = torch_arrays.describe(spec, q, k, v, lse or training)
-    refuse_gradients(problem, [array.requires_grad for array in spec.arrays] if training else ())
+    problem, copied = torch_arrays.describe(spec, q, k, v, lse or training, batch)
+    slots = differentiated(problem, [array.requires_grad for array in spec.arrays] if training else ())
     if tuning.on_first_use() and not capturing(q.device):
         _check_contents(problem, spec)
-        tuning.tune_if_new(problem, spec.arrays, name, TorchRig(q.device), training=training)
-    call = _Call(problem, name, copies=bool(copied), training=training)
-    call.forward = _on_device(problem, lambda: bind_forward(problem, name, training=training))
+        tuning.tune_if_new(problem, spec.arrays, name, TorchRig(q.device), training=training, differentiated=slots)
+    call = Call(problem, name, slots, copies=bool(copied), training=training)
+    call.forward = on_device(problem, lambda: bind_forward(problem, name, training=training, differentiated=slots))
     return call
 
 
-def backward(spec: Spec, q: Tensor, k: Tensor, v: Tensor, residuals: dict[str, Tensor], name: str | None) -> Gradients:
-    q, k, v = _autocast(q, k, v)
-    key = _key(spec, q, k, v, True, name)
-    call = _backward_calls.get(key) or _backward_calls.add(key, _Call(describe(spec, q, k, v, True)[0], name))
+def backward(
+    spec: Spec, q: Tensor, k: Tensor, v: Tensor, residuals: dict[str, Tensor], name: str | None, batch: Batch
+) -> Gradients:
+    spec = seeded(spec, functools.partial(_known_seed, q.device))
+    q, k, v = autocast(q, k, v)
+    key = _key(spec, q, k, v, True, name, batch)
+    if (call := _backward_calls.get(key)) is None:
+        problem, _ = describe(spec, q, k, v, True, batch)
+        call = _backward_calls.add(key, Call(problem, name, problem.differentiable))
     torch_arrays.check_tensors(residuals, q.device)
     check_residuals(call.problem, {label: torch_arrays.info(x) for label, x in residuals.items()})
     _check_contents(call.problem, spec)
     tensors = (q, k, v, residuals["out"], residuals["lse"], residuals["dout"], residuals.get("dlse"), *spec.arrays)
-    return Gradients(*_Gradients.apply(call, *tensors))  # type: ignore[no-untyped-call]
+    dq, dk, dv, dsinks, *darrays = FirstGradients.apply(call, *tensors)  # type: ignore[no-untyped-call]
+    return Gradients(dq, dk, dv, dsinks, tuple(darrays))
 
 
-def tune(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None, backward: bool) -> None:
-    problem, _ = describe(spec, q, k, v, lse)
+def tune(
+    spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None, backward: bool, batch: Batch
+) -> None:
+    spec = _with_any_seed(spec, q)
+    problem, _ = describe(spec, q, k, v, lse, batch)
     if capturing(q.device):
         raise UnsupportedError("tune waits for the GPU, which a CUDA graph cannot capture. Call it before the capture.")
     _check_contents(problem, spec)
     try:
-        tuning.tune(problem, spec.arrays, name, TorchRig(q.device), backward=backward)
+        tuning.tune(
+            problem, spec.arrays, name, TorchRig(q.device), backward=backward, differentiated=learned(spec, problem)
+        )
     finally:
         _calls.clear()
         _backward_calls.clear()
 
 
-def describe(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool) -> tuple[Problem, tuple[str, ...]]:
-    q, k, v = _autocast(q, k, v)
-    return torch_arrays.describe(spec, q, k, v, lse)
+def describe(
+    spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, batch: Batch = None
+) -> tuple[Problem, tuple[str, ...]]:
+    q, k, v = autocast(q, k, v)
+    return torch_arrays.describe(_with_any_seed(spec, q), q, k, v, lse, batch)
+
+
+def learned(spec: Spec, problem: Problem) -> tuple[int, ...]:
+    return tuple(slot for slot in problem.differentiable if spec.arrays[slot].requires_grad)
 
 
 def devices() -> list[Device]:
@@ -164,80 +138,26 @@ def devices() -> list[Device]:
     return [torch_arrays.device_of(device) for device in (*found, torch.device("cpu"))]
 
 
-def _reads_contents(problem: Problem) -> bool:
-    return problem.device.platform == "cpu" and problem.sequences.faulty is not FALSE
+def _seed(device: torch.device, seed: int | Tensor | None) -> Tensor:
+    """Neither way copies from the host, so a CUDA graph can capture both, and draws afresh on each replay."""
+    if seed is None:
+        return torch.empty((), dtype=torch.int64, device=device).random_()
+    if isinstance(seed, int):
+        return torch.full((), (seed + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=device)
+    return seed
+
+
+def _known_seed(device: torch.device, seed: int | Tensor | None) -> Tensor:
+    if seed is None:
+        raise SpecError("attention_backward needs the seed that the forward call's Dropout had. Give both calls one.")
+    return _seed(device, seed)
+
+
+def _with_any_seed(spec: Spec, q: Tensor) -> Spec:
+    """For calls whose results nobody sees, which must leave torch's generator as it is."""
+    return seeded(spec, lambda seed: _seed(q.device, 0 if seed is None else seed))
 
 
 def _check_contents(problem: Problem, spec: Spec) -> None:
-    if _reads_contents(problem):
+    if reads_contents(problem):
         check_contents(problem, lambda slot: spec.arrays[slot].tolist())
-
-
-def _autocasting(q: Tensor) -> bool:
-    return is_autocast_available(q.device.type) and torch.is_autocast_enabled(q.device.type)
-
-
-def _autocast(q: Tensor, *others: Tensor) -> list[Tensor]:
-    """As for torch's SDPA: every float but float64 takes autocast's dtype."""
-    if not _autocasting(q):
-        return [q, *others]
-    dtype = torch.get_autocast_dtype(q.device.type)
-    casts = (torch.float16, torch.bfloat16, torch.float32)
-    return [x.to(dtype) if isinstance(x, Tensor) and x.dtype in casts else x for x in (q, *others)]
-
-
-def _on_device(problem: Problem, bind: Callable[[], _F]) -> _F:
-    """Binds and runs with the tensors' GPU current, where there is a choice of GPUs."""
-    if problem.device.platform not in ("cuda", "rocm") or torch.cuda.device_count() == 1:
-        return bind()
-    ordinal = problem.device.ordinal
-
-    def on_device(function: Callable[..., Any], *args: Any) -> Any:
-        if torch.cuda.current_device() == ordinal:
-            return function(*args)
-        with torch.cuda.device(ordinal):
-            return function(*args)
-
-    return functools.partial(on_device, on_device(bind))  # type: ignore[return-value]
-
-
-class _FirstOrder(torch.autograd.Function):
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
-        raise UnsupportedError("attention has no forward-mode derivative.")
-
-
-class _Attention(_FirstOrder):
-    @staticmethod
-    def forward(
-        ctx: Any, call: _Call, q: Tensor, k: Tensor, v: Tensor, *arrays: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
-        out, lse = call.forward(q, k, v, arrays)
-        ctx.call = call
-        ctx.save_for_backward(q, k, v, out, lse, *arrays)
-        ctx.set_materialize_grads(False)
-        return out, lse
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, *arrays = ctx.saved_tensors
-        call: _Call = ctx.call
-        dout = torch.zeros_like(out) if dout is None else dout
-        if is_grad_enabled():
-            dq, dk, dv, dsinks = _Gradients.apply(call, q, k, v, out, lse, dout, dlse, *arrays)  # type: ignore[no-untyped-call]
-        else:
-            dq, dk, dv, dsinks = call.backward(q, k, v, arrays, out, lse, dout, dlse)
-        return None, dq, dk, dv, *[dsinks if slot == call.problem.slots.sinks else None for slot in range(len(arrays))]
-
-
-class _Gradients(_FirstOrder):
-    """The backward pass as a node of the graph, so that a second derivative raises and is not silently zero."""
-
-    @staticmethod
-    def forward(ctx: Any, call: _Call, *tensors: Any) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, dout, dlse, *arrays = tensors
-        return tuple(call.backward(q, k, v, arrays, out, lse, dout, dlse))
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise UnsupportedError("attention has no second derivative.")

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp.autocast_mode import is_autocast_available
 
 from attnhub.errors import SpecError, UnsupportedError
 from attnhub.frameworks import torch_private
+from attnhub.frameworks.batch import Batch
 from attnhub.spec.arguments import dtype_name
 from attnhub.spec.check import Context, check
 from attnhub.spec.problem import ArrayInfo, Device, Problem
@@ -26,10 +28,10 @@ def tf32(q: Tensor) -> bool:
     return q.dtype is torch.float32 and q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def describe(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool) -> tuple[Problem, tuple[str, ...]]:
+def describe(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, batch: Batch) -> tuple[Problem, tuple[str, ...]]:
     inputs = {"q": q, "k": k, "v": v}
     check_tensors(inputs | {f"spec.arrays[{slot}]": array for slot, array in enumerate(spec.arrays)}, q.device)
-    context = Context("torch", device_of(q.device), lse, torch.are_deterministic_algorithms_enabled(), tf32(q))
+    context = Context("torch", device_of(q.device), lse, torch.are_deterministic_algorithms_enabled(), tf32(q), batch)
     q_info, k_info, v_info = map(info_when_readable, (q, k, v))
     problem = check(spec, q_info, k_info, v_info, [info(array) for array in spec.arrays], context)
     return problem, tuple(name for name, x in inputs.items() if not readable(x))
@@ -49,7 +51,7 @@ def check_tensors(tensors: dict[str, Tensor], device: torch.device) -> None:
 
 
 def info(x: Tensor) -> ArrayInfo:
-    return ArrayInfo(tuple(x.shape), dtype_name(x.dtype), x.stride())
+    return ArrayInfo(tuple(x.shape), dtype_name(x.dtype), x.stride(), x.data_ptr() % 16 == 0)
 
 
 def info_when_readable(x: Tensor) -> ArrayInfo:
@@ -84,3 +86,16 @@ def device_of(device: torch.device) -> Device:
     hip = torch.version.hip is not None
     platform, arch = ("rocm", gpu.gcnArchName.split(":")[0]) if hip else ("cuda", f"sm{gpu.major}{gpu.minor}")
     return Device(platform, gpu.name, arch, gpu.multi_processor_count, device.index)
+
+
+def autocasting(q: Tensor) -> bool:
+    return is_autocast_available(q.device.type) and torch.is_autocast_enabled(q.device.type)
+
+
+def autocast(q: Tensor, *others: Tensor) -> list[Tensor]:
+    """As for torch's SDPA: every float but float64 takes autocast's dtype."""
+    if not autocasting(q):
+        return [q, *others]
+    dtype = torch.get_autocast_dtype(q.device.type)
+    casts = (torch.float16, torch.bfloat16, torch.float32)
+    return [x.to(dtype) if isinstance(x, Tensor) and x.dtype in casts else x for x in (q, *others)]

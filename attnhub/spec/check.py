@@ -60,6 +60,7 @@ def check(
     at = Positions(data, given["align"], given["q_offset"], given["kv_offset"], own_keys)
     mask, most_keys, grid = MaskLowering(data, at).lower(given["mask"])
     score = lower_score(given["score"], given["bias"], data, at)
+    scored = (*(given["score"].arrays if given["score"] else ()), given["bias"])
     dropping = given["dropout"] and dropout.lower(given["dropout"], data, at.p_if_stated, at.r)
     at.require_32_bits()
     conditions = () if mask is expr.TRUE and score is None and dropping is None else tuple(data.conditions)
@@ -111,6 +112,7 @@ def check(
         slots=Slots(**{name: None if slot is None else slot.position for name, slot in slots.items()}),
         features=frozenset(at.features | {feature for feature, used in uses.items() if used}),
         conditions=conditions,
+        differentiable=tuple(slot.position for slot in scored if slot and arrays[slot.position].dtype in FLOAT_DTYPES),
     )
 
 
@@ -149,9 +151,6 @@ def differentiated(problem: Problem, wanted: Sequence[bool]) -> tuple[int, ...]:
             name = problem.array_names[slot] or "An array that the custom function does not read"
             raise SpecError(f"{name} has no gradient. Detach it, or stop its gradient.")
     return tuple(slots)
-
-
-refuse_gradients = differentiated
 
 
 def _sizes(layout: str, q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, packed_sequences: int = 0) -> Sizes:

@@ -152,6 +152,7 @@ class Problem:
     slots: Slots
     features: frozenset[Feature]
     conditions: tuple[Condition, ...] = ()
+    differentiable: tuple[int, ...] = ()  # the slots of the score's float arrays, read or not, then of the bias
     dout: ArrayInfo | None = None  # set for the backward pass
     differentiated: tuple[int, ...] = ()  # the arrays of `score` whose gradients that pass must return
 
@@ -180,12 +181,6 @@ class Problem:
     def lse(self) -> ArrayInfo:
         shape = (self.hq, self.sq) if self.layout == "packed" else (self.b, self.hq, self.sq)
         return ArrayInfo.contiguous(shape, "float64" if self.dtype == "float64" else "float32")
-
-    @property
-    def differentiable(self) -> tuple[int, ...]:
-        """The slots of the score's float arrays, then of the bias."""
-        parts = expr.walk([] if self.score is None else [self.score])
-        return tuple(sorted({part.value for part in parts if part.op == "load" and part.kind == "float"}))
 
     @property
     def empty(self) -> bool:

@@ -122,7 +122,7 @@ class Passes:
                 return Gradients(sums.dq + ops.matmul(ds, k_tile), dk, dv)
 
             sums = Gradients(ops.full(q_tile.shape, 0, self._wide), total.dk, total.dv)
-            dq_tile, dk, dv, _ = blocks.over_keys(rows, k, v, absorb, sums)
+            dq_tile, dk, dv, *_ = blocks.over_keys(rows, k, v, absorb, sums)
             return Gradients(ops.write(total.dq, rows, self._unfold(dq_tile) * problem.scale), dk, dv, total.dsinks)
 
         return self._finish(blocks.over_queries(query_tile, zeros))
