@@ -6,13 +6,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 from attnhub_bench import main, torch_private
 from attnhub_bench.allocations import extra_bytes
 from attnhub_bench.cases import Case, UsageError, load_cases
-from attnhub_bench.contenders import PEERS, mods
-from attnhub_bench.contenders.layouts import on_bhsd
+from attnhub_bench.contenders import PEER_DEFAULTS, PEERS, mods
+from attnhub_bench.contenders.layouts import on_bhsd, on_residues
 from attnhub_bench.contenders.own import Attnhub
+from attnhub_bench.contenders.unpadding import on_unpadded
 from attnhub_bench.growth import Growth
 from attnhub_bench.inputs import make_inputs
 from attnhub_bench.jobs import plan_jobs
@@ -34,6 +36,8 @@ def dense_attention(inputs):
             s = case.softcap * torch.tanh(s / case.softcap)
         if case.alibi:
             s = s - inputs.slopes[:, None, None] * (torch.arange(case.sq)[:, None] - torch.arange(case.sk)).abs()
+        if case.bias:
+            s = s + inputs.bias
         weights = s.exp() * mods.evaluate(mods.row_mask(inputs), inputs, 0, case.sq)
         rest = inputs.sinks.exp()[:, None, None] if case.sinks else 1e-100
         return (weights / (weights.sum(-1, keepdim=True) + rest) @ v).to(q.dtype)
@@ -62,7 +66,11 @@ def test_checker_agrees_with_the_peers_mask(name):
         ("variant.gpt-oss", {"window": 16}),
         ("variant.alibi-4k", {"alibi": False}),
         ("variant.packed-sft", {"mask": "none"}),
+        ("variant.pair-bias", {"bias": False}),
         ("masked.prefix-lm", {"prefix": 23}),
+        ("masked.dilated", {"dilation": 2}),
+        ("masked.left-padded", {"mask": "causal"}),
+        ("masked.nsa-selected", {"mask": "causal"}),
         ("decode.speculative", {"mask": "none"}),
     ],
 )
@@ -95,6 +103,46 @@ def test_block_lists_sort_every_block(name, monkeypatch):
         assert full[b, 0, row].tolist() == [bool(block.all()) for block in blocks]
         listed = columns[b, 0, row, : counts[b, 0, row]].tolist()
         assert listed == [n for n, block in enumerate(blocks) if block.any() and not block.all()]
+
+
+@pytest.mark.parametrize("name", ["masked.left-padded", "masked.nsa-selected"])
+@pytest.mark.parametrize("size", [(8, 8), (16, 16)])
+def test_blocks_from_a_table_are_those_of_the_whole_mask(name, size):
+    inputs = make_inputs(CASES[name].tiny(), "cpu")
+    case = inputs.case
+    dense = mods.evaluate(mods.row_mask(inputs), inputs, 0, case.sq)[:, :: case.hq // case.hk]
+    blocks = dense.unflatten(3, (-1, size[1])).unflatten(2, (-1, size[0]))
+    partial, full = mods.table_blocks(case, mods.key_table(inputs), *size, each_head=True)
+    assert torch.equal(full, blocks.all(dim=(3, 5)))
+    assert torch.equal(partial, blocks.any(dim=(3, 5)) & ~full)
+
+
+def test_selection_holds_the_first_and_local_blocks_and_no_later_one():
+    inputs = make_inputs(CASES["masked.nsa-selected"].tiny(), "cpu")
+    for i, listed in enumerate(inputs.selection[0, 1].tolist()):
+        own, blocks = i // inputs.case.block, set(listed) - {-1}
+        assert {0, max(own - 1, 0), own} <= blocks <= set(range(own + 1))
+        assert len(blocks) == min(own + 1, inputs.case.blocks) == len(listed) - listed.count(-1)
+
+
+def windowed(q, k, v, window):
+    distance = torch.arange(q.shape[-3])[:, None] - torch.arange(q.shape[-3])
+    heads_first = (x.transpose(-3, -2).float() for x in (q, k, v))
+    keep = (distance >= 0) & (distance <= window)
+    return scaled_dot_product_attention(*heads_first, keep, enable_gqa=True).transpose(-3, -2).to(q.dtype)
+
+
+def test_unpadding_and_residues_compute_their_cases():
+    def packed(q, k, v, cu_seqlens):
+        parts = zip(*(x.split(cu_seqlens.diff().tolist()) for x in (q, k, v)), strict=True)
+        return torch.cat([windowed(*part, len(q)) for part in parts])
+
+    padded = make_inputs(CASES["masked.left-padded"].tiny(), "cpu", train=True)
+    with torch.compiler.set_stance("force_eager"):
+        assert max(check(padded, padded.step(on_unpadded(padded, packed))()).values()) < 4e-3
+    dilated = make_inputs(CASES["masked.dilated"].tiny(), "cpu", train=True)
+    attend = on_residues(dilated, lambda *qkv: windowed(*qkv, dilated.case.window // dilated.case.dilation))
+    assert max(check(dilated, dilated.step(attend)()).values()) < 4e-3
 
 
 def test_lengths_fill_ragged_cases_and_bound_paged_ones():
@@ -140,16 +188,16 @@ def test_report_divides_the_fastest_correct_peer_by_attnhub():
 
 
 def test_whole_suite_fits_a_screen():
-    contenders = [Attnhub("triton"), *(PEERS[name] for name in ("cudnn", "fa2", "fa4", "flex"))]
+    contenders = [Attnhub("triton"), *(PEERS[name] for name in PEER_DEFAULTS["cuda"])]
     planned = plan_jobs(CASES.values(), ["forward", "train"], contenders).values()
     rows = [replace(row, status="ok", device_us=12345.6) if row.status == "unfinished" else row for row in planned]
     lines = format_report(Results(describe_machine("cpu"), rows)).splitlines()
-    assert len(lines) <= 50
+    assert len(lines) <= 60
     assert max(map(len, lines)) <= 120
 
 
 def test_private_torch_names_are_where_they_were():
-    with torch_private.approximate_tanh(), torch_private.flex_backward_tile(64, 3, 4):
+    with torch_private.approximate_tanh(), torch_private.flex_backward_tile(64, 64, 3, 4):
         from torch._inductor.virtualized import V
 
         assert [config.block_n1 for config in V.choices.get_flex_attention_bwd_configs(64, torch.bfloat16)] == [64]

@@ -96,6 +96,13 @@ def test_memory_command_reports_each_spec_and_pass(capsys):
     assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()[2:]] == ["linear"] * 8
 
 
+def test_masks_command_makes_each_measurement(capsys):
+    assert main(["masks", "--device", "cpu"]) == 0
+    lines = capsys.readouterr().out.splitlines()[2:]
+    assert [line.split()[0] for line in lines] == ["first"] * 2 + ["custom"] * 8 + ["window,"] * 4
+    assert all(float(line.split()[-1]) >= 0 for line in lines)
+
+
 def test_training_follows_eager_attention(capsys):
     pytest.importorskip("transformers")
     assert main(["train", "--device", "cpu", "--steps", "12"]) == 0

@@ -14,7 +14,8 @@ import numpy as np
 
 Pass = Literal["forward", "train"]
 PASSES: tuple[Pass, ...] = ("forward", "train")
-MASKS = ("none", "causal", "window", "documents", "prefix", "neighborhood", "compressed")
+CAUSAL_MASKS = ("causal", "window", "documents", "dilated", "padded", "selected")
+MASKS = ("none", *CAUSAL_MASKS, "prefix", "neighborhood", "compressed")
 DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -35,12 +36,16 @@ class Case:
     dtype: str = "bfloat16"
     mask: str = "none"
     window: int = 0
+    dilation: int = 1
     prefix: int = 0
-    grid: tuple[int, int] = (0, 0)
+    width: int = 1
     radius: int = 0
+    blocks: int = 0
+    block: int = 1
     softcap: float = 0.0
     sinks: bool = False
     alibi: bool = False
+    bias: bool = False
     lengths: tuple[float, float] | None = None
     packed: bool = False
     page: int = 0
@@ -55,8 +60,8 @@ class Case:
             "packed and documents cases need b = 1 and sk = sq": self.ragged and (self.b, self.sk) != (1, self.sq),
             "a packed case takes the mask none or causal": self.packed and self.mask not in ("none", "causal"),
             "a paged case takes no mask and no alibi": self.page and (self.mask != "none" or self.alibi),
-            f"grid {self.grid} does not hold sq tokens": self.mask == "neighborhood"
-            and math.prod(self.grid) != self.sq,
+            f"a {self.mask} case needs sk = sq": self.mask in ("dilated", "padded", "selected") and self.sk != self.sq,
+            "a case with a bias takes no mask and no lengths": self.bias and (self.mask != "none" or self.lengths),
         }
         for problem, present in problems.items():
             if present:
@@ -81,7 +86,17 @@ class Case:
     @property
     def causal(self) -> bool:
         """Whether no query sees a key after its own position."""
-        return self.mask in ("causal", "window", "documents")
+        return self.mask in CAUSAL_MASKS
+
+    @property
+    def changing(self) -> bool:
+        """Whether every step brings a new mask, so that all contenders must prepare it in the timed call."""
+        return self.mask in ("padded", "selected")
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The rows and columns of a neighborhood case's image."""
+        return -(-self.sq // self.width), self.width
 
     def sequence_lengths(self) -> list[int]:
         """The number of keys in each sequence."""
@@ -112,7 +127,9 @@ class Case:
             dv=16,
             window=min(self.window, 15),
             prefix=min(self.prefix, 24),
-            grid=(8, sq // 8),
+            width=min(self.width, 12),
+            blocks=min(self.blocks, 5),
+            block=min(self.block, 8),
             radius=min(self.radius, 2),
             softcap=min(self.softcap, 10.0),
             lengths=None if self.lengths is None else (20, self.lengths[1]),

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import attnhub
-from attnhub_bench import growth, training
+from attnhub_bench import growth, mask_costs, training
 from attnhub_bench.cases import PASSES, UsageError, load_cases
 from attnhub_bench.contenders import OWN_DEFAULT, find_contenders
 from attnhub_bench.contenders.own import AUTO, own_names
@@ -81,11 +81,16 @@ def _memory(args: argparse.Namespace) -> int:
     return int(any(row.verdict == "superlinear" for row in rows))
 
 
+def _masks(args: argparse.Namespace) -> int:
+    device = _device(args)
+    findings = mask_costs.Meter(_backend(args, device, list(attnhub.backends())), device).findings()
+    print(mask_costs.format_findings(findings, markdown=args.markdown))
+    return int(any(finding.verdict in ("missed", "error") for finding in findings))
+
+
 def _train(args: argparse.Namespace) -> int:
     device = _device(args)
-    backend = args.backend or OWN_DEFAULT[device]
-    if backend not in own_names():
-        raise UsageError(f"no backend is named {backend!r}. Choose from {', '.join(own_names())}")
+    backend = _backend(args, device, own_names())
     shape = training.TINY if _tiny(args, device) else training.GPT2
     comparison = training.compare_training(shape, device, None if backend == AUTO else backend, args.steps)
     print(f"{backend} on {device}: {shape.layers} layers, width {shape.width}, {shape.batch} x {shape.tokens} tokens\n")
@@ -97,8 +102,16 @@ COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
     "run": _run,
     "report": _report,
     "memory": _memory,
+    "masks": _masks,
     "train": _train,
 }
+
+
+def _backend(args: argparse.Namespace, device: str, names: Sequence[str]) -> str:
+    backend: str = args.backend or OWN_DEFAULT[device]
+    if backend not in names:
+        raise UsageError(f"no backend is named {backend!r}. Choose from {', '.join(names)}")
+    return backend
 
 
 def _device(args: argparse.Namespace) -> str:
@@ -130,6 +143,7 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="check and time the cases, beside other libraries")
     report = commands.add_parser("report", help="print a saved run's table")
     memory = commands.add_parser("memory", help="show how extra memory grows with length")
+    masks = commands.add_parser("masks", help="hold what masks cost to its targets")
     train = commands.add_parser("train", help="train a GPT-2-shaped model, beside eager attention")
     count, seconds = _positive(int), _positive(float)
 
@@ -143,6 +157,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("json", type=Path, metavar="FILE")
     report.add_argument("--metric", choices=METRICS, default="device")
     memory.add_argument("--tokens", type=count, nargs=2, metavar=("SHORT", "LONG"), help="the two lengths")
+    masks.add_argument("--backend", help="an attnhub backend (default: triton on a GPU, else portable)")
     train.add_argument("--backend", help="an attnhub backend, or auto (default: triton on a GPU, else portable)")
     train.add_argument("--steps", type=count, default=20, help="(default: 20)")
     for command in (run, memory):
@@ -152,12 +167,12 @@ def _parser() -> argparse.ArgumentParser:
             type=lambda text: text.split(","),
             default=[],
             metavar="A,B",
-            help="attnhub's backends, auto (its own choice), cudnn, fa2, fa4, flex or sdpa",
+            help="attnhub's backends, auto (its own choice), cudnn, fa2, fa4, flex, memeff or sdpa",
         )
     for command in (run, train):
         command.add_argument("--size", choices=("full", "tiny"), help="(default: full on a GPU, tiny on a CPU)")
-    for command in (run, memory, train):
+    for command in (run, memory, masks, train):
         command.add_argument("--device", choices=("cuda", "cpu"), help="(default: cuda if there is one)")
-    for command in (run, report, memory, train):
+    for command in (run, report, memory, masks, train):
         command.add_argument("--markdown", action="store_true", help="print Markdown")
     return parser

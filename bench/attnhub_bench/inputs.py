@@ -18,6 +18,9 @@ Step = Callable[[], tuple[Tensor, ...]]
 """Returns `out`, followed in training by the gradients of `Inputs.leaves`."""
 
 
+LOCAL_BLOCKS = 2  # that NSA always selects: the query's own and the one before
+
+
 @dataclass(frozen=True)
 class Inputs:
     case: Case
@@ -28,6 +31,9 @@ class Inputs:
     lengths: list[int]  # keys in each sequence
     sinks: Tensor | None = None  # [hq]
     slopes: Tensor | None = None  # [hq]
+    bias: Tensor | None = None  # [1, hq, sq, sk]
+    keep: Tensor | None = None  # [b, sk], false on a padded case's padding
+    selection: Tensor | None = None  # [b, hk, sq, blocks], -1 for none
     cu_seqlens: Tensor | None = None  # [sequences + 1], when ragged
     segment_ids: Tensor | None = None  # [sq], when ragged
     page_table: Tensor | None = None  # [b, pages a sequence]
@@ -36,8 +42,8 @@ class Inputs:
     @property
     def leaves(self) -> dict[str, Tensor]:
         """What training differentiates, by name."""
-        leaves = {"q": self.q, "k": self.k, "v": self.v}
-        return leaves if self.sinks is None else leaves | {"sinks": self.sinks}
+        leaves = {"q": self.q, "k": self.k, "v": self.v, "sinks": self.sinks, "bias": self.bias}
+        return {name: leaf for name, leaf in leaves.items() if leaf is not None}
 
     def step(self, attend: Attend) -> Step:
         """The forward pass, or in training the forward and backward passes."""
@@ -73,6 +79,12 @@ def make_inputs(case: Case, device: str | torch.device = "cuda", *, train: bool 
         k_tokens = (pages, case.page)
     if case.alibi:
         extras["slopes"] = torch.exp2(torch.arange(1, case.hq + 1, device=device) * (-8 / case.hq))
+    if case.bias:
+        extras["bias"] = normal(1, case.hq, case.sq, case.sk)
+    if case.mask == "padded":
+        extras["keep"] = (torch.arange(case.sk) >= case.sk - torch.tensor(lengths)[:, None]).to(device)
+    if case.mask == "selected":
+        extras["selection"] = _selection(case, generator)
 
     q, k, v = (
         normal(*q_tokens, case.hq, case.d),
@@ -88,6 +100,17 @@ def make_inputs(case: Case, device: str | torch.device = "cuda", *, train: bool 
     for leaf in inputs.leaves.values():
         leaf.requires_grad_(train)
     return inputs
+
+
+def _selection(case: Case, generator: torch.Generator) -> Tensor:
+    """For each query the first block, the local ones and random earlier ones, in no order, as a top-k gives them."""
+    device = generator.device
+    block = torch.arange(max(-(-case.sk // case.block), case.blocks), device=device)
+    own = torch.arange(case.sq, device=device)[:, None] // case.block
+    importance = torch.rand(case.b, case.hk, case.sq, len(block), generator=generator, device=device)
+    importance += (block == 0) | (block > own - LOCAL_BLOCKS)
+    best = importance.masked_fill_(block > own, -1).topk(case.blocks)
+    return torch.where(best.values < 0, -1, best.indices).to(torch.int32)
 
 
 def _shuffled_pages(case: Case, lengths: list[int], seed: int) -> tuple[Tensor, int]:

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attnhub_bench.cases import Case
 from attnhub_bench.inputs import Inputs
 
 TOLERANCE = {"bfloat16": 2e-2, "float16": 4e-3, "float32": 2e-3}  # on |result - reference| / |reference|
@@ -23,6 +22,7 @@ ROW_SLACK = 6  # a single row may be this many times further off
 CHUNK_SCORES = 1 << 25
 SAMPLE_SCORES = 1 << 29
 MOST_PAIRS = 8
+SUMMED = ("dsinks", "dbias")  # over every sequence
 
 Index = tuple[int | slice | Tensor, ...]
 
@@ -36,6 +36,8 @@ class _Pair:
     queries: Index  # selects [sq, G, d] from q
     keys: Index  # selects [sk, d] from k
     heads: slice
+    sequence: int
+    key_head: int
 
 
 def check(inputs: Inputs, results: Sequence[Tensor]) -> dict[str, float]:
@@ -52,17 +54,18 @@ def check(inputs: Inputs, results: Sequence[Tensor]) -> dict[str, float]:
             raise WrongResult(f"{name} holds NaN or infinity")
 
     rows: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-    dsinks: dict[int, Tensor | float] = defaultdict(float)
-    for pair in _sample(inputs):
+    sums: dict[str, Tensor] = {}
+    pairs = _sample(inputs)
+    for pair in pairs:
         for name, want in _attend(inputs, pair).items():
-            if name == "dsinks":
-                dsinks[pair.heads.start] += want
+            if name in SUMMED:
+                sums[name] = sums.get(name, 0) + want
             else:
                 result = got[name][pair.keys if name in ("dk", "dv") else pair.queries]
                 rows[name].append((result.flatten(0, -2), want.flatten(0, -2)))
-    for first, total in dsinks.items():
-        want = torch.as_tensor(total)
-        rows["dsinks"].append((got["dsinks"][None, first : first + len(want)], want[None]))
+    for name, want in sums.items():
+        result = got[name][_places(pairs[0])[name.removeprefix("d")]]
+        rows[name].append((result.reshape(-1, want.shape[-1]), want.reshape(-1, want.shape[-1])))
     return {name: _error(name, parts, TOLERANCE[inputs.case.dtype]) for name, parts in rows.items()}
 
 
@@ -83,7 +86,7 @@ def _sample(inputs: Inputs) -> list[_Pair]:
     draw = random.Random(0)
     wanted = [(len(lengths) - 1, case.hk - 1), (lengths.index(max(lengths)), 0)]
     wanted += [(draw.randrange(len(lengths)), draw.randrange(case.hk)) for _ in range(MOST_PAIRS - 2)]
-    if case.sinks:  # a sink's gradient sums over every sequence
+    if case.sinks or (case.bias and inputs.dout is not None):  # their gradients sum over every sequence
         return [_locate(inputs, sequence, case.hk - 1) for sequence in range(len(lengths))]
     pairs, scores = [], 0
     for sequence, head in dict.fromkeys(wanted):
@@ -106,13 +109,18 @@ def _locate(inputs: Inputs, sequence: int, head: int) -> _Pair:
     if inputs.page_table is not None:
         j = torch.arange(length, device=inputs.q.device)
         keys = (inputs.page_table[sequence, j // case.page].long(), j % case.page)
-    return _Pair((*tokens, heads), (*keys, head), heads)
+    return _Pair((*tokens, heads), (*keys, head), heads, sequence, head)
+
+
+def _places(pair: _Pair) -> dict[str, Index]:
+    """The pair's part of each of `Inputs.leaves`."""
+    return {"q": pair.queries, "k": pair.keys, "v": pair.keys, "sinks": (pair.heads,), "bias": (0, pair.heads)}
 
 
 def _attend(inputs: Inputs, pair: _Pair) -> dict[str, Tensor]:
     """One pair's out and gradients, a chunk of queries at a time."""
     case, train = inputs.case, inputs.dout is not None
-    where = {"q": pair.queries, "k": pair.keys, "v": pair.keys, "sinks": (pair.heads,)}
+    where = _places(pair)
     leaves = {name: leaf.detach()[where[name]].float().requires_grad_(train) for name, leaf in inputs.leaves.items()}
     q, k, v = leaves["q"], leaves["k"], leaves["v"]
     sq, sk, group = len(q), len(k), q.shape[1]
@@ -124,7 +132,9 @@ def _attend(inputs: Inputs, pair: _Pair) -> dict[str, Tensor]:
             s = case.softcap * torch.tanh(s / case.softcap)
         if inputs.slopes is not None:
             s = s - inputs.slopes[pair.heads, None] * (i[:, None, None] + sk - sq - j).abs()
-        s = s.masked_fill(~_visible(case, i[:, None, None], j, sq, sk), -math.inf)
+        if case.bias:
+            s = s + leaves["bias"][:, i].transpose(0, 1)
+        s = s.masked_fill(~_visible(inputs, pair, i[:, None, None], j, sq, sk), -math.inf)
         # Without a sink, this logit has no weight unless the row sees no key, and then it makes out zero.
         sink = leaves["sinks"][:, None] if case.sinks else s.new_full((), -1e30)
         out = torch.cat([s, sink.expand(len(i), group, 1)], -1).softmax(-1)[..., :sk] @ v
@@ -136,17 +146,25 @@ def _attend(inputs: Inputs, pair: _Pair) -> dict[str, Tensor]:
     return {"out": torch.cat(outs)} | {f"d{name}": x.grad for name, x in leaves.items() if x.grad is not None}
 
 
-def _visible(case: Case, i: Tensor, j: Tensor, sq: int, sk: int) -> Tensor:
-    position = i + (sk - sq)
+def _visible(inputs: Inputs, pair: _Pair, i: Tensor, j: Tensor, sq: int, sk: int) -> Tensor:
+    case, position = inputs.case, i + (sk - sq)
     match case.mask:
         case "causal" | "documents":
             return j <= position
         case "window":
             return (j <= position) & (j >= position - case.window)
+        case "dilated":
+            return (j <= i) & (j >= i - case.window) & (j % case.dilation == i % case.dilation)
+        case "padded":
+            return (j <= i) & (j >= sk - inputs.lengths[pair.sequence])
+        case "selected":
+            assert inputs.selection is not None
+            listed = inputs.selection[pair.sequence, pair.key_head][i]
+            return (j <= i) & (listed == j[:, None] // case.block).any(-1)
         case "prefix":
             return j <= position.clamp(min=case.prefix - 1)
         case "neighborhood":
-            width = case.grid[1]
+            width = case.width
             return torch.maximum((i // width - j // width).abs(), (i % width - j % width).abs()) <= case.radius
         case "compressed":
             return j < (i + 1) // (sq // sk)

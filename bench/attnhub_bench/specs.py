@@ -6,15 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import attnhub
-from attnhub import masks
+from attnhub import masks, scores
 from attnhub_bench.cases import Case, UsageError
 from attnhub_bench.inputs import Inputs
 
 # Cases that attnhub has no vocabulary for. To add one, delete its line here and give it a branch below.
 NOT_BUILT: dict[str, Callable[[Case], bool]] = {
     "Paged": lambda case: case.page > 0,
-    "scores.alibi": lambda case: case.alibi,
-    "masks.neighborhood": lambda case: case.mask == "neighborhood",
 }
 
 
@@ -33,6 +31,8 @@ def make_spec(inputs: Inputs) -> attnhub.Spec:
         align="end" if case.sq < case.sk else None,
         softcap=case.softcap or None,
         sinks=inputs.sinks,
+        bias=inputs.bias,
+        score=scores.alibi(inputs.slopes) if case.alibi else None,
     )
 
 
@@ -47,6 +47,14 @@ def _mask(inputs: Inputs) -> Any:
             return masks.causal() & masks.segments(inputs.segment_ids)
         case "prefix":
             return masks.causal() | masks.prefix(case.prefix)
+        case "dilated":
+            return masks.custom(lambda b, h, i, j: (j <= i) & (i - j <= case.window) & ((i - j) % case.dilation == 0))
+        case "padded":
+            return masks.causal() & masks.key_padding(inputs.keep)
+        case "selected":
+            return masks.causal() & masks.selected(inputs.selection, case.block)
+        case "neighborhood":
+            return masks.neighborhood(case.grid, case.radius)
         case "compressed":
             return masks.compressed()
     assert case.mask == "none", case.mask

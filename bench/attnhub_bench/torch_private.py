@@ -56,7 +56,7 @@ def approximate_tanh() -> Iterator[None]:
 
 
 @contextmanager
-def flex_backward_tile(tile: int, stages: int, warps: int) -> Iterator[None]:
+def flex_backward_tile(queries: int, keys: int, stages: int, warps: int) -> Iterator[None]:
     """Set FlexAttention's backward tiles.
 
     `kernel_options` cannot: torch 2.11 rejects a block mask finer than its default tiles before it reads them.
@@ -64,6 +64,8 @@ def flex_backward_tile(tile: int, stages: int, warps: int) -> Iterator[None]:
     from torch._inductor.choices import InductorChoices
     from torch._inductor.template_heuristics.triton import FlexBwDConfig
 
-    configs = [FlexBwDConfig(tile, tile, tile, tile, stages, warps)]
+    configs = [
+        FlexBwDConfig(queries, keys, queries, min(queries, keys), stages, warps)
+    ]  # dq's keys must divide its queries
     with mock.patch.object(InductorChoices, "get_flex_attention_bwd_configs", lambda *_: configs):
         yield

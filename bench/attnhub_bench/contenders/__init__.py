@@ -11,14 +11,21 @@ from attnhub_bench.contenders.fa2 import FlashAttention2
 from attnhub_bench.contenders.fa4 import FlashAttention4
 from attnhub_bench.contenders.flex import Flex
 from attnhub_bench.contenders.own import Attnhub, own_names
-from attnhub_bench.contenders.sdpa import Sdpa
+from attnhub_bench.contenders.sdpa import MemoryEfficient, Sdpa
 
 PEERS: dict[str, Contender] = {
     peer.name: peer
-    for peer in (Cudnn("cudnn"), FlashAttention2("fa2"), FlashAttention4("fa4"), Flex("flex"), Sdpa("sdpa"))
+    for peer in (
+        Cudnn("cudnn"),
+        FlashAttention2("fa2"),
+        FlashAttention4("fa4"),
+        Flex("flex"),
+        MemoryEfficient("memeff"),
+        Sdpa("sdpa"),
+    )
 }
 OWN_DEFAULT = {"cuda": "triton", "cpu": "portable"}
-PEER_DEFAULTS = {"cuda": ("cudnn", "fa2", "fa4", "flex"), "cpu": ("sdpa",)}
+PEER_DEFAULTS = {"cuda": ("cudnn", "fa2", "fa4", "flex", "memeff"), "cpu": ("sdpa",)}
 
 
 def find_contenders(names: Sequence[str], device: str) -> list[Contender]:

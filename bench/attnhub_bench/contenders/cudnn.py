@@ -13,6 +13,7 @@ from attnhub_bench.cases import Case
 from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused, refuse_features
 from attnhub_bench.contenders.layouts import on_bhsd, on_tokens
 from attnhub_bench.contenders.sdpa import sdpa_arguments
+from attnhub_bench.contenders.unpadding import on_unpadded
 from attnhub_bench.inputs import Attend, Inputs
 from attnhub_bench.torch_private import cudnn_packed_attention
 
@@ -22,17 +23,22 @@ class Cudnn(Contender):
     compile_cost = 1
 
     def variants(self, case: Case) -> tuple[str, ...]:
+        refuse_features(case, "softcap", "sinks", "alibi", "page")
         # These masks could only be given as dense arrays, which skip nothing.
-        refuse_features(case, "softcap", "sinks", "alibi", "page", "window", "prefix", "neighborhood", "compressed")
+        refuse_features(case, "window", "dilated", "selected", "prefix", "neighborhood", "compressed")
         return (DEFAULT_VARIANT,)
 
     @contextmanager
     def prepare(self, inputs: Inputs, variant: str) -> Iterator[Attend]:
         cu_seqlens, longest, causal = inputs.cu_seqlens, max(inputs.lengths), inputs.case.causal
+        if inputs.case.bias and inputs.dout is not None:
+            raise Refused("torch's cuDNN kernel gives a bias no gradient")
+        packed = partial(cudnn_packed_attention, longest=longest, causal=causal)
+        if inputs.keep is not None:
+            yield on_unpadded(inputs, packed)
+            return
         if cu_seqlens is not None:
-            yield on_tokens(
-                inputs, partial(cudnn_packed_attention, cu_seqlens=cu_seqlens, longest=longest, causal=causal)
-            )
+            yield on_tokens(inputs, partial(packed, cu_seqlens=cu_seqlens))
             return
         try:
             with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):

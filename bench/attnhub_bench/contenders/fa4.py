@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module, metadata
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from attnhub_bench.cases import Case
 from attnhub_bench.contenders import mods
-from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused
-from attnhub_bench.contenders.layouts import on_tokens
+from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused, refuse_features
+from attnhub_bench.contenders.layouts import on_residues, on_tokens
+from attnhub_bench.contenders.unpadding import on_unpadded
 from attnhub_bench.inputs import Attend, Inputs
 
-SPARSE_MASKS = ("prefix", "neighborhood", "compressed")
+SPARSE_MASKS = ("prefix", "neighborhood", "compressed", "dilated", "selected")
 BLOCK = 128
 UNPACKED_HEADS = "unpacked-heads"
+RESIDUES = "residues"  # a dilated window as a plain one
 
 
 class FlashAttention4(Contender):
@@ -27,6 +32,9 @@ class FlashAttention4(Contender):
             metadata.version("flash-attn-4")
         except metadata.PackageNotFoundError:
             raise Refused("pip install flash-attn-4", "not installed") from None
+        refuse_features(case, "bias")  # a score function could add it, but not give its gradient
+        if case.mask == "dilated":
+            return DEFAULT_VARIANT, RESIDUES
         if case.alibi and not case.causal:
             raise Refused("its alibi function here assumes a causal mask")
         # Without key splits on Hopper, unpacked heads are the only way for a small decode batch to fill more SMs.
@@ -37,9 +45,13 @@ class FlashAttention4(Contender):
     @contextmanager
     def prepare(self, inputs: Inputs, variant: str) -> Iterator[Attend]:
         fa4, case, longest = import_module("flash_attn.cute"), inputs.case, max(inputs.lengths)
+        sparse, windowed = (
+            case.mask in SPARSE_MASKS and variant != RESIDUES,
+            case.mask == "window" or variant == RESIDUES,
+        )
         options: dict[str, Any] = {
-            "causal": case.causal,
-            "window_size": (case.window, 0) if case.mask == "window" else (None, None),
+            "causal": case.causal and not sparse,
+            "window_size": (case.window // case.dilation, 0) if windowed else (None, None),
             "softcap": case.softcap,
             "learnable_sink": inputs.sinks,
             "pack_gqa": False if variant == UNPACKED_HEADS else None,
@@ -47,15 +59,21 @@ class FlashAttention4(Contender):
         }
         if case.alibi:
             options |= _alibi(case.hq, case.sk - case.sq)
-        if case.mask in SPARSE_MASKS:
+        if sparse and not case.changing:
             options |= _block_sparse(inputs)
-        if case.ragged:
-            options |= {"cu_seqlens_q": inputs.cu_seqlens, "cu_seqlens_k": inputs.cu_seqlens}
-            options |= {"max_seqlen_q": longest, "max_seqlen_k": longest}
         if case.page:
             options |= {"page_table": inputs.page_table, "seqused_k": inputs.kv_lengths, "max_seqlen_k": longest}
-        function = fa4.flash_attn_varlen_func if case.ragged or case.page else fa4.flash_attn_func
-        yield on_tokens(inputs, lambda q, k, v: function(q, k, v, **options)[0])
+        function = fa4.flash_attn_varlen_func if case.lengths else fa4.flash_attn_func
+        selection = _selection(inputs) if case.mask == "selected" else dict
+
+        def kernel(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None = inputs.cu_seqlens) -> Any:
+            if cu_seqlens is None:
+                return function(q, k, v, **options, **selection())[0]
+            offsets = {"cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens}
+            return function(q, k, v, **options, **offsets, max_seqlen_q=longest, max_seqlen_k=longest)[0]
+
+        layout = on_unpadded if case.mask == "padded" else on_residues if variant == RESIDUES else on_tokens
+        yield layout(inputs, kernel)
 
 
 def _alibi(heads: int, shift: int) -> dict[str, Any]:
@@ -73,16 +91,35 @@ def _alibi(heads: int, shift: int) -> dict[str, Any]:
 
 
 def _block_sparse(inputs: Inputs) -> dict[str, Any]:
-    case, lists = inputs.case, import_module("flash_attn.cute.block_sparsity").BlockSparseTensorsTorch
+    case = inputs.case
 
     def mask(b: Any, h: Any, i: Any, j: Any, seqlen_info: Any, aux_tensors: Any) -> Any:
         keep = mods.position_mask(case)  # made here: kernels are cached by the repr of this function's closure
         assert keep is not None
         return keep(b, h, i, j)
 
-    partial, full = mods.classify_blocks(mods.position_mask(case), inputs, BLOCK, BLOCK)
-    by_query, by_key = (
-        lists(*mods.block_list(some), *mods.block_list(every), block_size=(BLOCK, BLOCK))
-        for some, every in ((partial, full), (partial.mT, full.mT))
-    )
+    blocks = mods.classify_blocks(mods.position_mask(case), inputs, BLOCK, BLOCK)
+    return _sparse_options(mask, mods.block_lists(*blocks, train=True))
+
+
+def _selection(inputs: Inputs) -> Callable[[], dict[str, Any]]:
+    """Builds a step's options for a selected case."""
+    group, block = inputs.case.hq // inputs.case.hk, inputs.case.block
+    build = mods.compiled_lists(inputs, BLOCK, BLOCK)
+
+    def mask(b: Any, h: Any, i: Any, j: Any, seqlen_info: Any, aux_tensors: Any) -> Any:
+        listed = aux_tensors[0][b[0], h[0] // group, i[0], j[0] // block]
+        as_vector = import_module("flash_attn.cute.utils").scalar_to_ssa
+        return (j <= i) & as_vector(listed != 0, import_module("cutlass").Boolean)
+
+    def options() -> dict[str, Any]:
+        table, lists = build()
+        return _sparse_options(mask, lists) | {"aux_tensors": [table.view(torch.uint8)]}
+
+    return options
+
+
+def _sparse_options(mask: Callable[..., Any], lists: list[Tensor]) -> dict[str, Any]:
+    tensors = import_module("flash_attn.cute.block_sparsity").BlockSparseTensorsTorch
+    by_query, by_key = (tensors(*side, block_size=(BLOCK, BLOCK)) if side else None for side in (lists[:4], lists[4:]))
     return {"mask_mod": mask, "block_sparse_tensors": by_query, "block_sparse_tensors_bwd": by_key}

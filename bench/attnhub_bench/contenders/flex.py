@@ -1,11 +1,11 @@
-"""FlexAttention: compiled for static shapes, with its block mask made ahead.
+"""FlexAttention: compiled for static shapes, with its block mask made ahead unless it changes on every step.
 
 Inductor's own autotuning takes minutes a case and compiles in one process. A few likely tilings are tried in its place.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
@@ -16,12 +16,14 @@ from attnhub_bench import torch_private
 from attnhub_bench.cases import Case
 from attnhub_bench.contenders import mods
 from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender
-from attnhub_bench.contenders.layouts import Kernel, on_bhsd
+from attnhub_bench.contenders.layouts import on_bhsd
 from attnhub_bench.inputs import Attend, Inputs
 
 SMALL_TILES = "tiles-64"  # wastes less on short sequences and narrow masks
 WIDE_TILES = "tiles-128"  # forward only: two warpgroups, and the most keys that fit in 227 KB
 PIPELINED = "pipelined"  # torch 2.11's decoding kernel defaults to one stage
+# A selected case's head groups as rows of one key head, in tiles of so many rows: few queries then share a tile's keys.
+FOLDED_ROWS = {"folded-16": 16, "folded-64": 64}
 PAGED_SPLITS = 16  # its own choice, made from the batch size, leaves one block to walk the longest sequence
 ENDLESS_BLOCK = 1 << 30
 
@@ -33,6 +35,8 @@ class Flex(Contender):
     def variants(self, case: Case) -> tuple[str, ...]:
         if case.sq < case.sk:
             return PIPELINED, DEFAULT_VARIANT
+        if case.mask == "selected":
+            return *FOLDED_ROWS, DEFAULT_VARIANT
         narrow = case.sk < 512 or case.ragged or case.mask == "neighborhood" or 0 < case.window < 512
         # torch's tiles are 64 x 64 already, except at these head sizes, and when it treats few queries as decoding.
         if narrow and (case.d in (64, 128) or case.sq < 128):
@@ -45,35 +49,45 @@ class Flex(Contender):
             stack.callback(torch.compiler.reset)  # or a worker's later cases would reach the recompile limit
             stack.enter_context(torch_private.approximate_tanh())
             if variant == SMALL_TILES:
-                stack.enter_context(torch_private.flex_backward_tile(64, stages=3, warps=4))
-            yield on_bhsd(inputs, torch.compile(flex_kernel(inputs, variant), dynamic=False, fullgraph=True))
+                stack.enter_context(torch_private.flex_backward_tile(64, 64, stages=3, warps=4))
+            if variant in FOLDED_ROWS:
+                stack.enter_context(torch_private.flex_backward_tile(FOLDED_ROWS[variant], 64, stages=3, warps=4))
+            kernel = torch.compile(_kernel(inputs, variant), dynamic=False, fullgraph=True)
+            block_mask = _block_masks(inputs, variant)
+            yield on_bhsd(inputs, lambda q, k, v: kernel(q, k, v, block_mask()))
 
 
-def flex_kernel(inputs: Inputs, variant: str) -> Kernel:
-    """The function to compile."""
+def _kernel(inputs: Inputs, variant: str) -> Callable[[Tensor, Tensor, Tensor, Any], Tensor]:
+    """The function to compile. It takes q, k, v and a block mask."""
     from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
     case, sinks = inputs.case, inputs.sinks
     options: dict[str, Any] = {
         "score_mod": _score_mod(inputs),
-        "block_mask": _block_mask(inputs, 64 if variant == SMALL_TILES else 128),
-        "enable_gqa": case.hq != case.hk,
+        "enable_gqa": case.hq != case.hk and variant not in FOLDED_ROWS,
         "kernel_options": _kernel_options(case, variant),
     }
 
-    def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def kernel(q: Tensor, k: Tensor, v: Tensor, block_mask: Any) -> Tensor:
         if sinks is None:
-            return cast(Tensor, flex_attention(q, k, v, **options))
-        out, aux = cast(tuple[Tensor, Any], flex_attention(q, k, v, **options, return_aux=AuxRequest(lse=True)))
+            return cast(Tensor, flex_attention(q, k, v, block_mask=block_mask, **options))
+        results = flex_attention(q, k, v, block_mask=block_mask, **options, return_aux=AuxRequest(lse=True))
+        out, aux = cast(tuple[Tensor, Any], results)
         return (out * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(q.dtype)
 
-    return kernel
+    def folded(q: Tensor, k: Tensor, v: Tensor, block_mask: Any) -> Tensor:
+        rows = q.reshape(case.b, case.hk, -1, case.sq, case.d).transpose(2, 3).flatten(2, 3)
+        out = kernel(rows, k, v, block_mask).reshape(case.b, case.hk, case.sq, -1, case.dv)
+        return out.transpose(1, 2).flatten(2, 3).transpose(1, 2)
+
+    return folded if variant in FOLDED_ROWS else kernel
 
 
 def _kernel_options(case: Case, variant: str) -> dict[str, Any]:
     options: dict[str, Any] = {}
-    if variant == SMALL_TILES:
-        options = {"BACKEND": "TRITON", "fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "fwd_num_stages": 3, "fwd_num_warps": 4}
+    if variant == SMALL_TILES or variant in FOLDED_ROWS:
+        rows = FOLDED_ROWS.get(variant, 64)
+        options = {"BACKEND": "TRITON", "fwd_BLOCK_M": rows, "fwd_BLOCK_N": 64, "fwd_num_stages": 3, "fwd_num_warps": 4}
     if variant == WIDE_TILES:
         keys = 128 if case.d <= 128 else 64
         options = {"fwd_BLOCK_M": 128, "fwd_BLOCK_N": keys, "fwd_num_stages": 2, "fwd_num_warps": 8}
@@ -83,7 +97,7 @@ def _kernel_options(case: Case, variant: str) -> dict[str, Any]:
 
 
 def _score_mod(inputs: Inputs) -> Any:
-    case, slopes = inputs.case, inputs.slopes
+    case, slopes, bias = inputs.case, inputs.slopes, inputs.bias
     softcap, shift, causal = case.softcap, case.sk - case.sq, case.causal
 
     def score(s: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
@@ -92,9 +106,31 @@ def _score_mod(inputs: Inputs) -> Any:
         if slopes is not None:
             distance = i + shift - j
             s = s - slopes[h] * (distance if causal else distance.abs())
-        return s
+        return s if bias is None else s + bias[0, h, i, j]
 
-    return score if softcap or case.alibi else None
+    return score if softcap or case.alibi or case.bias else None
+
+
+def _block_masks(inputs: Inputs, variant: str) -> Callable[[], Any]:
+    """Gives each step its block mask."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    case, block = inputs.case, 64 if variant == SMALL_TILES else 128
+    if not case.changing:
+        fixed = _block_mask(inputs, block)
+        return lambda: fixed
+    folded = variant in FOLDED_ROWS
+    size, fold = ((FOLDED_ROWS[variant], 64), case.hq // case.hk) if folded else ((block, block), 1)
+    build = mods.compiled_lists(inputs, size[0] // fold, size[1], each_head=folded)
+
+    def block_mask() -> Any:
+        table, lists = build()
+        keep = mods.table_mask(case, table)
+        mask_mod = (lambda b, h, i, j: keep(b, h * fold, i // fold, j)) if folded else keep
+        both_ways: list[Any] = [*lists, *[None] * (8 - len(lists))]
+        return BlockMask((case.sq * fold, case.sk), *both_ways, size, mask_mod)
+
+    return block_mask
 
 
 def _block_mask(inputs: Inputs, block: int) -> Any:

@@ -23,6 +23,16 @@ def on_bhsd(inputs: Inputs, kernel: Kernel) -> Attend:
     return lambda: kernel(q, k, v).transpose(1, 2)
 
 
+def on_residues(inputs: Inputs, kernel: Kernel) -> Attend:
+    """Run a `[b, s, h, d]` kernel with each remainder of a dilated case's positions as further heads.
+
+    What is left of the mask is a plain window of `window // dilation` keys.
+    """
+    case = inputs.case
+    q, k, v = (x.view(case.b, case.sq // case.dilation, -1, x.shape[-1]) for x in (inputs.q, inputs.k, inputs.v))
+    return lambda: kernel(q, k, v).reshape(case.b, case.sq, case.hq, case.dv)
+
+
 def on_tokens(inputs: Inputs, kernel: Kernel) -> Attend:
     """Run a kernel that takes `[b, s, h, d]`, or `[total, h, d]` for packed sequences and documents."""
     q, k, v = inputs.q, inputs.k, inputs.v

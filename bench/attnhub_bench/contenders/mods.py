@@ -21,13 +21,16 @@ CHUNK_ENTRIES = 1 << 26
 def position_mask(case: Case) -> MaskMod | None:
     """The part of a mask that positions alone decide. It uses only operators, so every language can trace it."""
     shift, window, prefix, radius = case.sk - case.sq, case.window, case.prefix, case.radius
-    width, block = case.grid[1], case.sq // case.sk
+    width, block, dilation = case.width, case.sq // case.sk, case.dilation
 
     def causal(b: Any, h: Any, i: Any, j: Any) -> Any:
         return j <= i + shift
 
     def sliding(b: Any, h: Any, i: Any, j: Any) -> Any:
         return (j <= i + shift) & (j >= i + (shift - window))
+
+    def dilated(b: Any, h: Any, i: Any, j: Any) -> Any:
+        return sliding(b, h, i, j) & (i % dilation == j % dilation)
 
     def prefixed(b: Any, h: Any, i: Any, j: Any) -> Any:
         return (j <= i + shift) | (j < prefix)
@@ -44,7 +47,10 @@ def position_mask(case: Case) -> MaskMod | None:
         "none": None,
         "causal": causal,
         "documents": causal,
+        "padded": causal,
+        "selected": causal,
         "window": sliding,
+        "dilated": dilated,
         "prefix": prefixed,
         "neighborhood": neighborhood,
         "compressed": compressed,
@@ -54,6 +60,8 @@ def position_mask(case: Case) -> MaskMod | None:
 def row_mask(inputs: Inputs) -> MaskMod | None:
     """The whole mask, over the rows of `layouts.on_bhsd`."""
     by_position, ids = position_mask(inputs.case), inputs.segment_ids
+    if inputs.case.changing:
+        return table_mask(inputs.case, key_table(inputs))
     if inputs.page_table is not None:
         owners = _slot_owners(inputs, inputs.page_table)
         return lambda b, h, i, j: owners[j] == b
@@ -62,6 +70,35 @@ def row_mask(inputs: Inputs) -> MaskMod | None:
     if by_position is None:
         return lambda b, h, i, j: ids[i] == ids[j]
     return lambda b, h, i, j: (ids[i] == ids[j]) & by_position(b, h, i, j)
+
+
+def key_table(inputs: Inputs) -> Tensor:
+    """What a changing mask keeps besides being causal: booleans `[b, hk or 1, sq or 1, blocks of case.block keys]`."""
+    if inputs.keep is not None:
+        return inputs.keep[:, None, None]
+    assert inputs.selection is not None
+    blocks = torch.arange(-(-inputs.case.sk // inputs.case.block), dtype=torch.int32, device=inputs.q.device)
+    return (inputs.selection[..., None, :] == blocks[:, None]).any(-1)
+
+
+def table_mask(case: Case, table: Tensor) -> MaskMod:
+    group, block = case.hq // case.hk, case.block
+    if case.mask == "padded":
+        return lambda b, h, i, j: table[b, 0, 0, j] & (j <= i)
+    return lambda b, h, i, j: table[b, h // group, i, j // block] & (j <= i)
+
+
+def table_blocks(case: Case, table: Tensor, block_q: int, block_k: int, *, each_head: bool) -> tuple[Tensor, Tensor]:
+    """As `classify_blocks`, but from a `key_table`, without visiting every entry."""
+    rows, columns = min(block_q, table.shape[2]), block_k // case.block
+    table = pad(table, (0, -table.shape[3] % columns, 0, -table.shape[2] % rows))
+    blocks = table.unflatten(3, (-1, columns)).unflatten(2, (-1, rows))
+    some, every = blocks.any(dim=(3, 5)), blocks.all(dim=(3, 5))
+    if not each_head:
+        some, every = some.any(1, keepdim=True), every.all(1, keepdim=True)
+    i, j = (torch.arange(0, case.sq, step, device=table.device) for step in (block_q, block_k))
+    full = every & (j + block_k - 1 <= i[:, None])
+    return some & (j < i[:, None] + block_q) & ~full, full
 
 
 def _slot_owners(inputs: Inputs, page_table: Tensor) -> Tensor:
@@ -75,18 +112,19 @@ def _slot_owners(inputs: Inputs, page_table: Tensor) -> Tensor:
 
 
 def row_shape(inputs: Inputs) -> tuple[int, int, int]:
-    """The batch size, queries and keys that `row_mask` spans. Only a paged mask differs along the batch."""
+    """The batch size, queries and keys that `row_mask` spans. Only paged and changing masks differ by batch."""
     case = inputs.case
-    return (case.b, case.sq, len(inputs.k) * case.page) if case.page else (1, case.sq, case.sk)
+    return case.b if case.page or case.changing else 1, case.sq, len(inputs.k) * case.page or case.sk
 
 
 def evaluate(keep: MaskMod | None, inputs: Inputs, start: int, stop: int) -> Tensor:
-    """The mask of some queries, as booleans `[b, 1, stop - start, sk]`."""
+    """The mask of some queries, as booleans `[b, hq or 1, stop - start, sk]`."""
     batch, _, sk = row_shape(inputs)
-    spans = (0, batch), (start, stop), (0, sk)
-    b, i, j = (torch.arange(*span, dtype=torch.int32, device=inputs.q.device) for span in spans)
-    kept: Tensor = j >= 0 if keep is None else keep(b[:, None, None, None], 0, i[:, None], j)
-    return kept.expand(batch, 1, stop - start, sk)
+    heads = inputs.case.hq if inputs.case.mask == "selected" else 1
+    spans = (0, batch), (0, heads), (start, stop), (0, sk)
+    b, h, i, j = (torch.arange(*span, dtype=torch.int32, device=inputs.q.device) for span in spans)
+    kept: Tensor = j >= 0 if keep is None else keep(b[:, None, None, None], h[:, None, None], i[:, None], j)
+    return kept.expand(batch, heads, stop - start, sk)
 
 
 def classify_blocks(keep: MaskMod | None, inputs: Inputs, block_q: int, block_k: int) -> tuple[Tensor, Tensor]:
@@ -110,3 +148,22 @@ def block_list(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's count of marked blocks, and its column numbers with the marked ones first."""
     marked = blocks.to(torch.int32).contiguous()
     return marked.sum(-1, dtype=torch.int32), marked.argsort(dim=-1, descending=True, stable=True).to(torch.int32)
+
+
+def block_lists(partial: Tensor, full: Tensor, *, train: bool) -> list[Tensor]:
+    """The `block_list` of partial and of full blocks by query, and for training by key too."""
+    sides = (partial, full, partial.mT, full.mT) if train else (partial, full)
+    return [part for side in sides for part in block_list(side)]
+
+
+def compiled_lists(
+    inputs: Inputs, block_q: int, block_k: int, *, each_head: bool = False
+) -> Callable[[], tuple[Tensor, list[Tensor]]]:
+    """Builds a changing mask's `key_table` and `block_lists`."""
+
+    def build() -> tuple[Tensor, list[Tensor]]:
+        table = key_table(inputs)
+        blocks = table_blocks(inputs.case, table, block_q, block_k, each_head=each_head)
+        return table, block_lists(*blocks, train=inputs.dout is not None)
+
+    return torch.compile(build, dynamic=False, fullgraph=True)

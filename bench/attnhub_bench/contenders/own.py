@@ -32,7 +32,7 @@ class Attnhub(Contender):
         backend = None if self.name == AUTO else self.name
         q, k, v, spec = inputs.q, inputs.k, inputs.v, make_spec(inputs)
         try:
-            if inputs.case.mask == "documents":  # a model has new segment ids, and so a new spec, on every step
+            if inputs.case.changing or inputs.case.mask == "documents":  # new arrays make a new spec on every step
                 yield lambda: attnhub.attention(make_spec(inputs), q, k, v, backend=backend)
             else:
                 yield lambda: attnhub.attention(spec, q, k, v, backend=backend)

@@ -1,4 +1,4 @@
-"""torch's SDPA with whichever kernel it picks, and a dense mask where it needs one: the peer on a CPU."""
+"""torch's SDPA, with a dense mask where it needs one. With whichever kernel it picks, it is the peer on a CPU."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from attnhub_bench.cases import Case
@@ -24,7 +25,7 @@ def sdpa_arguments(inputs: Inputs) -> dict[str, Any]:
     """SDPA's keywords for a case. A mask is made additive here, which SDPA would otherwise do in every call."""
     case = inputs.case
     is_causal = case.mask == "causal" and case.sq == case.sk and not case.packed
-    keep, bias = mods.row_mask(inputs), None
+    keep, bias = mods.row_mask(inputs), inputs.bias
     if keep is not None and not is_causal:
         bias = torch.where(mods.evaluate(keep, inputs, 0, case.sq), 0.0, -math.inf).to(inputs.q.dtype)
     return {"attn_mask": bias, "is_causal": is_causal, "enable_gqa": case.hq != case.hk}
@@ -39,4 +40,23 @@ class Sdpa(Contender):
 
     @contextmanager
     def prepare(self, inputs: Inputs, variant: str) -> Iterator[Attend]:
-        yield on_bhsd(inputs, partial(scaled_dot_product_attention, **sdpa_arguments(inputs)))
+        if inputs.case.changing:
+            yield on_bhsd(inputs, lambda q, k, v: scaled_dot_product_attention(q, k, v, **sdpa_arguments(inputs)))
+        else:
+            yield on_bhsd(inputs, partial(scaled_dot_product_attention, **sdpa_arguments(inputs)))
+
+
+class MemoryEfficient(Sdpa):
+    """SDPA held to its memory-efficient kernel, the only fused one that gives a bias its gradient."""
+
+    needs_gpu = True
+
+    def variants(self, case: Case) -> tuple[str, ...]:
+        if not case.bias:
+            raise Refused("is timed only where there is a bias")
+        return super().variants(case)
+
+    @contextmanager
+    def prepare(self, inputs: Inputs, variant: str) -> Iterator[Attend]:
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION), super().prepare(inputs, variant) as attend:
+            yield attend
