@@ -119,7 +119,7 @@ class MaskLowering:
         # Where the neighbourhood starts and stops in row order, which can be solved for ranges.
         reach = self._at.size("neighborhood's radius", sum(map(operator.mul, radii, strides)), 0)
         count = data.number(math.prod(sizes))
-        keep = (p >= 0) & (p < count) & (r >= 0) & (r < count) & (r >= p - reach) & (r <= p + reach)
+        keep = in_row_order = (p >= 0) & (p < count) & (r >= 0) & (r < count) & (r >= p - reach) & (r <= p + reach)
         if len(sizes) == 1:
             return keep
         queries, keys = [p], [r]
@@ -130,7 +130,11 @@ class MaskLowering:
         for query, key, radius in zip(queries, keys, map(data.number, radii), strict=True):
             keep &= (key >= query - radius) & (key <= query + radius)
         fills = (p, r) == (expr.i, expr.j) and data.sizes.sq == data.sizes.sk == math.prod(sizes)
-        grid = Grid(sizes, radii, tuple(queries), tuple(keys)) if fills and data.sizes.layout != "packed" else None
+        grid = (
+            Grid(sizes, radii, tuple(queries), tuple(keys), in_row_order)
+            if fills and data.sizes.layout != "packed"
+            else None
+        )
         self._hints.append(
             _Hint(keep, math.prod(min(2 * n + 1, size) for n, size in zip(radii, sizes, strict=True)), grid)
         )

@@ -105,6 +105,7 @@ class Grid(NamedTuple):
     radius: tuple[int, ...]
     queries: tuple[Expr, ...]  # the nodes of the mask that give a query's coordinates
     keys: tuple[Expr, ...]
+    implied: Expr  # conditions of the mask that its others make true of any two tokens on the grid
 
 
 class Dropping(NamedTuple):
