@@ -26,13 +26,14 @@ class Portable(Backend):
 
 
 def _ops(problem: Problem) -> Ops:
+    deterministic = "deterministic" in problem.features
     if problem.framework == "torch":
         from attnhub.backends.portable.torch_ops import TorchOps
 
-        return TorchOps(problem.device)
+        return TorchOps(problem.device, deterministic)
     from attnhub.backends.portable.jax_ops import JaxOps
 
-    return JaxOps(problem.tf32)
+    return JaxOps(problem.tf32, deterministic and problem.device.platform in ("cuda", "rocm"))
 
 
 @hookimpl

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from attnhub.backends.portable.ops import Axis, Block, Span, State
+from attnhub.backends.portable.ops import Axis, Span, Spans, State
 
 
 class JaxOps:
     fixed_shapes = True
     host = None
 
-    def __init__(self, tf32: bool) -> None:
+    def __init__(self, tf32: bool, ordered: bool = False) -> None:
+        """`ordered` is for deterministic calls on a device whose own scatter adds in any order."""
+        self._ordered = ordered
         self._precision = lax.Precision.HIGH if tf32 else lax.Precision.HIGHEST
 
     def arange(self, size: int) -> Array:
@@ -23,9 +26,6 @@ class JaxOps:
 
     def full(self, shape: Sequence[int], value: float, dtype: str) -> Array:
         return jnp.full(shape, value, dtype)
-
-    def scalar(self, value: int) -> Array:
-        return jnp.full((1, 1, 1, 1), value, jnp.bool if isinstance(value, bool) else None)
 
     def cast(self, x: Array, dtype: str) -> Array:
         return x.astype(dtype)
@@ -39,8 +39,8 @@ class JaxOps:
     def maximum(self, x: Array, y: Array) -> Array:
         return jnp.maximum(x, y)
 
-    def log(self, x: Array) -> Array:
-        return jnp.log(x)
+    def permute(self, x: Array, order: Sequence[int]) -> Array:
+        return jnp.transpose(x, order)
 
     def amin(self, x: Array, *axes: int) -> Array:
         return x.min(axes, keepdims=True)
@@ -60,9 +60,14 @@ class JaxOps:
     def tanh(self, x: Array) -> Array:
         return jnp.tanh(x)
 
-    def load(self, x: Array, *indices: Array) -> Array:
-        loaded = x[indices] if indices else x.reshape(1, 1, 1, 1)
-        return loaded.astype(jnp.int32) if x.dtype.kind in "iu" and x.dtype.itemsize < 4 else loaded
+    def apply(self, name: str, x: Array) -> Array:
+        result: Array = getattr(jnp, name)(x)
+        return result
+
+    def scatter_add(self, x: Array, indices: tuple[Array, ...], values: Array) -> Array:
+        if self._ordered:
+            indices, values = _merge_repeats(indices, values, len(x))
+        return x.at[indices].add(values, mode="drop")
 
     def count_reached(self, starts: Array, x: Array) -> Array:
         return jnp.searchsorted(lax.cummax(starts), x, side="right")
@@ -70,16 +75,20 @@ class JaxOps:
     def pad(self, x: Array, batch: Axis, tokens: Axis) -> Array:
         return jnp.pad(x, ((0, batch.padded - x.shape[0]), (0, 0), (0, tokens.padded - x.shape[2]), (0, 0)))
 
-    def read(self, x: Array, block: Block) -> Array:
-        return lax.dynamic_slice(x, *_window(x, block), allow_negative_indices=False)
+    def read(self, x: Array, block: Spans) -> Array:
+        starts, sizes, overhangs = _window(x, block)
+        tile = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
+        return _shift(tile, overhangs, 1)
 
-    def write(self, x: Array, block: Block, value: Array) -> Array:
-        starts, sizes = _window(x, block)
+    def write(self, x: Array, block: Spans, value: Array) -> Array:
+        starts, sizes, _ = _window(x, block)
         value = jnp.broadcast_to(value.astype(x.dtype), sizes)
         return lax.dynamic_update_slice(x, value, starts, allow_negative_indices=False)
 
-    def add(self, x: Array, block: Block, value: Array) -> Array:
-        return self.write(x, block, self.read(x, block) + value)
+    def add(self, x: Array, block: Spans, value: Array) -> Array:
+        starts, sizes, overhangs = _window(x, block)
+        tile = lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)
+        return self.write(x, block, tile + _shift(value, overhangs, -1))
 
     def loop(self, axis: Axis, step: Callable[[Span, State], State], state: State, only: Array | None = None) -> State:
         chosen = None if only is None else jnp.nonzero(only, size=axis.tiles)[0]
@@ -100,9 +109,35 @@ def _vary_like(x: Array, result: jax.ShapeDtypeStruct) -> Array:
     return varying
 
 
-def _window(x: Array, block: Block) -> tuple[list[Array], list[int]]:
+def _window(x: Array, block: Spans) -> tuple[list[Array], list[int], dict[int, Array]]:
+    """Starts and sizes, and how far past each ragged axis the block reaches. XLA moves a slice back by as much."""
     spans = [
-        Span(0, size) if span is None or size == 1 else span
-        for size, span in zip(x.shape, (block.batch, None, block.tokens, None), strict=True)
+        Span(0, size) if span is None or size == 1 else span for size, span in itertools.zip_longest(x.shape, block)
     ]
-    return [jnp.asarray(span.start, jnp.int32) for span in spans], [span.size for span in spans]
+    overhangs = {
+        axis: jnp.maximum(span.start + span.size - size, 0)
+        for axis, (size, span) in enumerate(zip(x.shape, spans, strict=True))
+        if span.size and size % span.size
+    }
+    return [jnp.asarray(span.start, jnp.int32) for span in spans], [span.size for span in spans], overhangs
+
+
+def _shift(x: Array, steps: dict[int, Array], sign: int) -> Array:
+    """Entry n becomes entry n + sign * step of x, or 0."""
+    for axis, step in steps.items():
+        size, zeros = x.shape[axis], jnp.zeros_like(x)
+        padded = jnp.concatenate((x, zeros)[::sign], axis)
+        x = lax.dynamic_slice_in_dim(padded, step if sign > 0 else size - step, size, axis)
+    return x
+
+
+def _merge_repeats(indices: tuple[Array, ...], values: Array, outside: int) -> tuple[tuple[Array, ...], Array]:
+    """Sums the values of equal indices in a fixed order. All but one of each are sent `outside` the first axis."""
+    *keys, values = lax.sort([x.ravel() for x in jnp.broadcast_arrays(*indices, values)], num_keys=len(indices))
+    changes = jnp.stack([key[1:] != key[:-1] for key in keys]).any(0)
+
+    def join(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        return left[0] | right[0], jnp.where(right[0], right[1], left[1] + right[1])
+
+    _, sums = lax.associative_scan(join, (jnp.append(True, changes), values))
+    return (jnp.where(jnp.append(changes, True), keys[0], outside), *keys[1:]), sums

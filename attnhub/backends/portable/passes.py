@@ -9,6 +9,7 @@ from typing import NamedTuple
 from attnhub.backends.portable.blocks import Blocks
 from attnhub.backends.portable.ops import Axis, Block, Ops
 from attnhub.backends.portable.schedule import schedule_from_shapes
+from attnhub.backends.portable.scoring import Scoring
 from attnhub.backends.portable.tiling import choose_tiling
 from attnhub.plugin import Array, Gradients, Problem
 
@@ -27,6 +28,7 @@ class Passes:
     def __init__(self, problem: Problem, ops: Ops) -> None:
         self._problem, self._ops, self._wide = problem, ops, problem.lse.dtype
         self._tiling = choose_tiling(problem, ops.fixed_shapes)
+        self._kept = 1.0 if problem.dropout is None else 1 - problem.dropout.rate
         host = None if problem.empty else ops.host
         self._schedule = None if host is None else schedule_from_shapes(problem, host, self._tiling)
 
@@ -37,18 +39,22 @@ class Passes:
         if 0 in (problem.b, problem.sq):
             return out, lse
         blocks, sinks = Blocks(problem, ops, self._tiling, arrays, self._schedule), self._sinks(arrays)
+        scoring = self._scoring(blocks, backward=False)
         q, k, v = self._enter(q, queries), self._enter(k, keys), self._enter(v, keys)
 
         def query_tile(rows: Block, results: tuple[Array, Array]) -> tuple[Array, Array]:
             q_tile = self._fold(ops.cast(ops.read(q, rows), self._wide))
 
-            def absorb(_: Block, k_tile: Array, v_tile: Array, keep: Array | None, state: Softmax) -> Softmax:
-                s = self._hide(self._scores(q_tile, k_tile), keep)
+            def absorb(columns: Block, k_tile: Array, v_tile: Array, keep: Array | None, state: Softmax) -> Softmax:
+                s = self._scores(q_tile, k_tile)
+                if scoring is not None:
+                    s = self._fold(scoring.apply(rows, columns, self._unfold(s))[0])
+                s = self._select(keep, s, -math.inf)
                 row_max = ops.maximum(state.row_max, ops.amax(s, 3))
                 shift = ops.where(row_max == -math.inf, 0, row_max)  # no key seen yet: -inf minus -inf is NaN
                 s -= shift
                 p, rescale = ops.exp(s), ops.exp(state.row_max - shift)
-                weighted = ops.matmul(p, v_tile)
+                weighted = ops.matmul(self._select(blocks.undropped(rows, columns), p, 0), v_tile)
                 weighted += state.weighted * rescale
                 return Softmax(row_max, state.row_sum * rescale + ops.sum(p, 3), weighted)
 
@@ -60,8 +66,8 @@ class Passes:
             valid, faulty = ops.read(blocks.seen.queries.valid, rows), ops.read(blocks.seen.queries.faulty, rows)
             live = valid & (row_max != -math.inf)
             row_sum = ops.where(faulty, math.nan, ops.where(live, row_sum, 1))
-            out_tile = ops.where(live, weighted, 0) / row_sum
-            lse_tile = ops.where(live, row_max, -math.inf) + ops.log(row_sum)
+            out_tile = ops.where(live, weighted, 0) / (row_sum * self._kept)
+            lse_tile = ops.where(live, row_max, -math.inf) + ops.apply("log", row_sum)
             return ops.write(results[0], rows, out_tile), ops.write(results[1], rows, lse_tile)
 
         out, lse = blocks.over_queries(query_tile, (self._enter(out, queries), self._enter_rows(lse)))
@@ -85,10 +91,12 @@ class Passes:
             self._enter(ops.full(k.shape, 0, self._wide), keys),
             self._enter(ops.full(v.shape, 0, self._wide), keys),
             None if sinks is None else ops.full(sinks.shape, 0, self._wide),
+            tuple(ops.full(arrays[slot].shape, 0, self._wide) for slot in problem.differentiated),
         )
         if 0 in (problem.b, problem.sq):
             return self._finish(zeros)
         blocks = Blocks(problem, ops, self._tiling, arrays, self._schedule)
+        scoring = self._scoring(blocks, backward=True)
         q, out, dout = (self._enter(x, queries) for x in (q, out, dout))
         k, v, lse = self._enter(k, keys), self._enter(v, keys), self._enter_rows(lse)
         dlse = None if dlse is None else self._enter_rows(dlse)
@@ -106,24 +114,34 @@ class Passes:
             lse_tile = ops.where(live, lse_tile, math.inf)  # gives the other rows weights of 0
             if sinks is not None:
                 total = total._replace(dsinks=total.dsinks - ops.sum(ops.exp(sinks - lse_tile) * delta, 0, 2))
+            dout_tile = dout_tile if problem.dropout is None else dout_tile / self._kept
             q_tile, dout_tile, lse_tile, delta = map(self._fold, (load(q), dout_tile, lse_tile, delta))
 
             def absorb(columns: Block, k_tile: Array, v_tile: Array, keep: Array | None, sums: Gradients) -> Gradients:
-                s = self._scores(q_tile, k_tile)
-                ds = ops.matmul(dout_tile, v_tile.swapaxes(2, 3))
+                s, undropped = self._scores(q_tile, k_tile), blocks.undropped(rows, columns)
+                cap_slope = None if problem.softcap is None else 1 - (s / problem.softcap) ** 2
+                if scoring is None:
+                    s -= lse_tile
+                else:
+                    s, values = scoring.apply(rows, columns, self._unfold(s))
+                    keep = (s != -math.inf) & (live if keep is None else live & keep)
+                    s = self._fold(s) - lse_tile
+                p = ops.exp(self._select(keep, s, -math.inf))
+                ds = self._select(undropped, ops.matmul(dout_tile, v_tile.swapaxes(2, 3)), 0)
                 ds -= delta
-                if problem.softcap is not None:
-                    ds *= 1 - (s / problem.softcap) ** 2
-                s -= lse_tile
-                p = ops.exp(self._hide(s, keep))
                 ds *= p
+                darrays = sums.darrays
+                if scoring is not None:
+                    ds, darrays = scoring.pull_back(rows, columns, values, keep, self._unfold(ds), darrays)
+                    ds = self._fold(ds)
+                if cap_slope is not None:
+                    ds *= cap_slope
                 dk = ops.add(sums.dk, columns, ops.matmul(ds.swapaxes(2, 3), q_tile) * problem.scale)
-                dv = ops.add(sums.dv, columns, ops.matmul(p.swapaxes(2, 3), dout_tile))
-                return Gradients(sums.dq + ops.matmul(ds, k_tile), dk, dv)
+                dv = ops.add(sums.dv, columns, ops.matmul(self._select(undropped, p, 0).swapaxes(2, 3), dout_tile))
+                return Gradients(sums.dq + ops.matmul(ds, k_tile), dk, dv, sums.dsinks, darrays)
 
-            sums = Gradients(ops.full(q_tile.shape, 0, self._wide), total.dk, total.dv)
-            dq_tile, dk, dv, *_ = blocks.over_keys(rows, k, v, absorb, sums)
-            return Gradients(ops.write(total.dq, rows, self._unfold(dq_tile) * problem.scale), dk, dv, total.dsinks)
+            sums = blocks.over_keys(rows, k, v, absorb, total._replace(dq=ops.full(q_tile.shape, 0, self._wide)))
+            return sums._replace(dq=ops.write(total.dq, rows, self._unfold(sums.dq) * problem.scale))
 
         return self._finish(blocks.over_queries(query_tile, zeros))
 
@@ -133,7 +151,12 @@ class Passes:
         slot, dsinks = problem.slots.sinks, total.dsinks
         if slot is not None and dsinks is not None:
             dsinks = ops.cast(dsinks.reshape(-1), problem.arrays[slot].dtype)
-        return Gradients(self._leave(total.dq, queries), dk, dv, dsinks)
+        dtypes = (problem.arrays[slot].dtype for slot in problem.differentiated)
+        return Gradients(self._leave(total.dq, queries), dk, dv, dsinks, tuple(map(ops.cast, total.darrays, dtypes)))
+
+    def _scoring(self, blocks: Blocks, *, backward: bool) -> Scoring | None:
+        score = self._problem.score
+        return None if score is None or self._problem.empty else Scoring(blocks.seen, score, backward=backward)
 
     def _scores(self, q: Array, k: Array) -> Array:
         # Scaling comes after the product, since 16-bit values are exact in tf32 and scaled ones are not.
@@ -145,8 +168,8 @@ class Passes:
             s *= softcap
         return s
 
-    def _hide(self, s: Array, keep: Array | None) -> Array:
-        return s if keep is None else self._fold(self._ops.where(keep, self._unfold(s), -math.inf))
+    def _select(self, keep: Array | None, x: Array, otherwise: float) -> Array:
+        return x if keep is None else self._fold(self._ops.where(keep, self._unfold(x), otherwise))
 
     def _sinks(self, arrays: Sequence[Array]) -> Array | None:
         slot = self._problem.slots.sinks

@@ -39,9 +39,9 @@ class Schedule:
         """Whether each key tile is full, and whether it is partial."""
         seen, ops = self._seen, self._seen.ops
         assert rows.tokens is not None
-        tile = Block(rows.batch, Span(rows.tokens.start // seen.tiling.queries.tile, 1))
+        tile = Block(rows.batch, None, Span(rows.tokens.start // seen.tiling.queries.tile, 1))
         variables = {name: ops.read(x, tile) for name, x in self._of_queries.items()}
-        variables |= {name: ops.read(x, Block(rows.batch, None)) for name, x in self._of_keys.items()}
+        variables |= {name: ops.read(x, (rows.batch,)) for name, x in self._of_keys.items()}
         some, every = seen.evaluate(self._tests, variables)
         some, every = ops.amax(some, 0, 1).reshape(-1), ops.amin(every, 0, 1).reshape(-1)
         return some & every, some & ~every

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from attnhub.backends.portable.ops import Axis
-from attnhub.plugin import Problem
+from attnhub.plugin import Problem, key_ranges
 
 
 class Tiling(NamedTuple):
@@ -22,8 +22,9 @@ def choose_tiling(problem: Problem, fixed_shapes: bool) -> Tiling:
     queries = _even(problem.sq, tile_q)
     widest = max(tile_q // 2, min(scores // (problem.hq * queries.tile), 8 * tile_q, problem.sk))
     if fixed_shapes:
-        # The two ends of a query's range waste up to a tile each.
-        keys = _even(problem.sk, min(widest, max(tile_q, int(problem.keys_per_query) // 1024 * 128)))
+        # The two ends of a query's range waste up to a tile each, and an irregular mask has many ends.
+        span = problem.keys_per_query if key_ranges(problem.mask).rest is None else 0
+        keys = _even(problem.sk, min(widest, max(tile_q, int(span) // 1024 * 128)))
     else:
         keys = Axis(problem.sk, tile_q // 2, widest // (tile_q // 2))
     width = max(min(keys.tile * keys.run, problem.sk), problem.d)

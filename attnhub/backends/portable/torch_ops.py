@@ -2,36 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from attnhub.backends.portable.ops import Axis, Block, Span, State
+from attnhub.backends.portable.ops import Axis, Span, Spans, State
 from attnhub.plugin import Device
 
 
 class TorchOps:
     fixed_shapes = False
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, deterministic: bool = False) -> None:
         gpu = device.platform in ("cuda", "rocm")
         self._device = torch.device("cuda", device.ordinal) if gpu else torch.device(device.platform)
+        self._sorts = deterministic and device.platform != "cpu"
 
     @property
     def host(self) -> TorchOps | None:
         return None if self._device.type == "cpu" else TorchOps(Device("cpu"))
 
     def arange(self, size: int) -> Tensor:
-        return torch.arange(size, device=self._device)
+        return torch.arange(size, dtype=torch.int32, device=self._device)
 
     def full(self, shape: Sequence[int], value: float, dtype: str) -> Tensor:
-        return torch.full(shape, value, dtype=getattr(torch, dtype), device=self._device)
-
-    def scalar(self, value: int) -> Tensor:
         # torch.tensor would copy from the host, which a CUDA graph cannot capture.
-        return torch.full((1, 1, 1, 1), value, device=self._device)
+        return torch.full(shape, value, dtype=getattr(torch, dtype), device=self._device)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x.to(getattr(torch, dtype))
@@ -45,8 +44,8 @@ class TorchOps:
     def maximum(self, x: Tensor, y: Tensor) -> Tensor:
         return torch.maximum(x, y)
 
-    def log(self, x: Tensor) -> Tensor:
-        return x.log()
+    def permute(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        return x.permute(tuple(order))
 
     def amin(self, x: Tensor, *axes: int) -> Tensor:
         return x.amin(axes, keepdim=True)
@@ -55,7 +54,7 @@ class TorchOps:
         return x.amax(axes, keepdim=True)
 
     def sum(self, x: Tensor, *axes: int) -> Tensor:
-        return x.sum(axes, keepdim=True)
+        return x.sum(axes, keepdim=True) if axes else x
 
     def matmul(self, x: Tensor, y: Tensor) -> Tensor:
         return x @ y
@@ -67,27 +66,37 @@ class TorchOps:
     def tanh(self, x: Tensor) -> Tensor:
         return x.tanh_()
 
-    def load(self, x: Tensor, *indices: Tensor) -> Tensor:
-        loaded = x[indices] if indices else x.reshape(1, 1, 1, 1)
-        return loaded if x.dtype is torch.bool or x.is_floating_point() else loaded.long()
+    def apply(self, name: str, x: Tensor) -> Tensor:
+        result: Tensor = getattr(torch, name)(x)
+        return result
+
+    def scatter_add(self, x: Tensor, indices: tuple[Tensor, ...], values: Tensor) -> Tensor:
+        offsets = (index.long() * stride for index, stride in zip(indices, x.stride(), strict=True))
+        places = functools.reduce(torch.add, offsets).expand(values.shape).reshape(-1)
+        # index_add_ goes in order on a CPU, and uses atomics on a GPU, where index_put_ sorts.
+        if self._sorts:
+            x.view(-1).index_put_((places,), values.reshape(-1), accumulate=True)
+        else:
+            x.view(-1).index_add_(0, places, values.reshape(-1))
+        return x
 
     def count_reached(self, starts: Tensor, x: Tensor) -> Tensor:
-        return torch.searchsorted(starts.cummax(0).values, x, right=True)
+        return torch.searchsorted(starts.cummax(0).values, x, right=True, out_int32=True)
 
     def pad(self, x: Tensor, batch: Axis, tokens: Axis) -> Tensor:
         return x
 
-    def read(self, x: Tensor, block: Block) -> Tensor:
-        for axis, span in ((0, block.batch), (2, block.tokens)):
+    def read(self, x: Tensor, block: Spans) -> Tensor:
+        for axis, span in enumerate(block):
             if span is not None and x.shape[axis] not in (1, span.size):
                 x = x.narrow(axis, span.start, span.size)
         return x
 
-    def write(self, x: Tensor, block: Block, value: Tensor) -> Tensor:
+    def write(self, x: Tensor, block: Spans, value: Tensor) -> Tensor:
         self.read(x, block).copy_(value)
         return x
 
-    def add(self, x: Tensor, block: Block, value: Tensor) -> Tensor:
+    def add(self, x: Tensor, block: Spans, value: Tensor) -> Tensor:
         self.read(x, block).add_(value)
         return x
 
