@@ -2,8 +2,7 @@
 
 p is the query's position and r the key's, as the Spec's `align` or offsets set them; i and j count from the
 sequence's start. The integers of window, sliding_window, prefix, chunks and compressed may also be arrays, 0-d or
-`[b]`. Numbers and arrays are run-time data: changing one
-compiles no new kernel.
+`[b]`. Numbers and arrays are run-time data: changing one compiles no new kernel.
 """
 
 from __future__ import annotations
@@ -36,6 +35,7 @@ __all__ = [
 ]
 
 _CAUSAL = Mask(Term("causal"))
+_MOST_SELECTED = 1000  # Each takes four expression nodes.
 
 
 def causal() -> Mask:
@@ -112,7 +112,11 @@ def selected(indices: Array, block: int) -> Mask:
     Under Packed, `indices` is `[hk, total, n]`.
     """
     (size,) = arguments.integers("selected's block", block, 1, (1,))
-    return Mask(Term("selected", arguments.array("selected's indices", indices), size))
+    if (shape := arguments.array("selected's indices", indices).shape) and shape[-1] > _MOST_SELECTED:
+        raise SpecError(
+            f"selected's indices lists {shape[-1]} blocks a query; the limit is {_MOST_SELECTED}. Use masks.blocks."
+        )
+    return Mask(Term("selected", indices, size))
 
 
 def array(keep: Array) -> Mask:

@@ -8,7 +8,8 @@ from typing import Any
 
 from attnhub.errors import SpecError
 from attnhub.spec import expr
-from attnhub.spec.traced import Traced, kind_of, node_of, operands
+from attnhub.spec.tape import kind_of, node_of, operands
+from attnhub.spec.traced import Traced
 
 __all__ = [
     "abs",
@@ -32,6 +33,10 @@ __all__ = [
 ]
 
 
+def _traced(x: Any) -> Traced:
+    return Traced(operands(x)[0])
+
+
 def _of_a_float(op: str) -> Callable[[Any], Traced]:
     return lambda x: Traced(expr.apply(op, node_of(x, "float")))
 
@@ -49,7 +54,7 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Traced:
 
 
 def abs(x: Any) -> Traced:
-    return Traced(operands(x)[0].__abs__())
+    return _traced(x).__abs__()
 
 
 def minimum(x: Any, y: Any) -> Traced:
@@ -70,21 +75,25 @@ def floor(x: Any) -> Traced:
 
 
 def ceil(x: Any) -> Traced:
-    return -floor(-x)
+    return -floor(-_traced(x))
 
 
 def exp2(x: Any) -> Traced:
-    return exp(x * math.log(2))
+    """Exact for an integer."""
+    return 2 ** _traced(x)
 
 
 def log2(x: Any) -> Traced:
-    result: Traced = log(x) / math.log(2)
-    return result
+    """Exact for an integer that is a power of two, so that `floor(log2(n))` steps where it should."""
+    x = _traced(x)
+    result = log(x) / math.log(2)
+    return result if kind_of(x) == "float" else where((x & (x - 1)) == 0, floor(result + 0.5), result)
 
 
 def sigmoid(x: Any) -> Traced:
-    result: Traced = 0.5 * tanh(x * 0.5) + 0.5
-    return result
+    x = to_float(x)
+    small = exp(where(x < 0, x, -x))  # It cannot overflow, which would make the derivative NaN.
+    return where(x < 0, small, 1) / (1 + small)
 
 
 def to_float(x: Any) -> Traced:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from attnhub.errors import SpecError
+from attnhub.spec.expr import Kind
 from attnhub.spec.record import Array, brief, is_array
 
 MAX_POSITION = 2**30
@@ -36,23 +37,29 @@ def integer(name: str, value: int | Array, least: int, advice: str = "") -> int 
             raise SpecError(f"{name} must be an integer or an integer array, got {brief(value)}.")
         value = int(value)
     if value < least:
-        raise SpecError(f"{name} must be at least {least}, got {value}.{advice}")
+        raise SpecError(f"{name} must be at least {least}, got {brief(value)}.{advice}")
     return value
 
 
+def python_integer(name: str, value: int, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise SpecError(f"{name} must be a Python integer, got {brief(value)}.")
+    return int(integer(name, value, least))
+
+
 def integers(name: str, value: int | Sequence[int], least: int, counts: Sequence[int]) -> tuple[int, ...]:
-    """One Python integer, or a tuple or list of as many as one of `counts`."""
-    values = tuple(value) if isinstance(value, tuple | list) else (value,)
-    if len(values) not in counts or any(isinstance(x, bool) or not isinstance(x, numbers.Integral) for x in values):
+    """One Python integer, or a tuple or list of as many as one of `counts`. Past 2^30, each counts as 2^30."""
+    values: Sequence[Any] = value if isinstance(value, tuple | list) else (value,)
+    if len(values) not in counts:
         many = " or ".join(map(str, dict.fromkeys(counts)))
-        raise SpecError(f"{name} must be {many} Python integer{'s' * (max(counts) > 1)}, got {brief(value)}.")
-    return tuple(min(integer(name, x, least), MAX_POSITION) for x in values)
+        raise SpecError(f"{name} must be {many} integer{'s' * (max(counts) > 1)}, got {brief(value)}.")
+    return tuple(min(python_integer(name, x, least), MAX_POSITION) for x in values)
 
 
 def offset(name: str, value: int | Array) -> int | Array:
     value = integer(name, value, -MAX_POSITION)
     if type(value) is int and value > MAX_POSITION:
-        raise SpecError(f"{name} must be at most 2^30, got {value}.")
+        raise SpecError(f"{name} must be at most 2^30, got {brief(value)}.")
     return value
 
 
@@ -68,6 +75,10 @@ def choice(name: str, value: Any, options: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in options:
         raise SpecError(f"{name} must be {' or '.join(map(repr, options))}, got {brief(value)}.")
     return options[options.index(value)]
+
+
+def dtype_kind(dtype: str) -> Kind:
+    return "bool" if dtype == "bool" else "float" if dtype in FLOAT_DTYPES else "int"
 
 
 def dtype_name(dtype: Any) -> str:

@@ -12,10 +12,12 @@ from attnhub.spec import dropout, expr, sequences
 from attnhub.spec.arguments import FLOAT_DTYPES
 from attnhub.spec.data import Data, Sizes, Slot
 from attnhub.spec.layouts import Packed
-from attnhub.spec.lowering import MaskLowering, as_window, lower_score
+from attnhub.spec.lowering import MaskLowering
 from attnhub.spec.positions import Positions
 from attnhub.spec.problem import ArrayInfo, Device, Feature, Problem, Slots
+from attnhub.spec.scoring import fit_scale, lower_score
 from attnhub.spec.spec import Spec
+from attnhub.spec.windows import as_window
 
 MAX_HEAD_SIZE = 1024
 MAX_TOKENS = 2**30
@@ -68,6 +70,7 @@ def check(
         bounds = bounds._replace(faulty=bounds.faulty | ~condition.holds)
     window = None if mask is expr.TRUE else as_window(given["mask"])
     scale = 1 / math.sqrt(sizes.d) if given["scale"] is None else given["scale"]
+    scale, softcap = fit_scale(scale, given["softcap"], q.dtype)
     out_dtype = given["out_dtype"] or q.dtype
 
     uses: dict[Feature, bool] = {
@@ -79,7 +82,7 @@ def check(
         "window": window not in (None, (None, 0)),
         "any_mask": mask is not expr.TRUE and window is None,
         "nonpositive_scale": scale <= 0,
-        "softcap": given["softcap"] is not None,
+        "softcap": softcap is not None,
         "sinks": given["sinks"] is not None,
         "score": given["score"] is not None,
         "bias": given["bias"] is not None,
@@ -98,7 +101,7 @@ def check(
         out_dtype=out_dtype,
         tf32=context.tf32 and q.dtype == "float32",
         scale=scale,
-        softcap=given["softcap"],
+        softcap=softcap,
         sequences=bounds,
         mask=None if mask is expr.TRUE else mask,
         window=window,

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from attnhub.errors import SpecError
 from attnhub.spec import expr
-from attnhub.spec.arguments import FLOAT_DTYPES, INDEX_DTYPES, MAX_POSITION
-from attnhub.spec.expr import Expr, Kind
-from attnhub.spec.problem import ITEM_SIZES, ArrayInfo, Condition
+from attnhub.spec.arguments import INDEX_DTYPES, MAX_POSITION, dtype_kind
+from attnhub.spec.expr import Expr
+from attnhub.spec.problem import ArrayInfo, Condition
 
 
 class Slot(NamedTuple):
@@ -39,6 +39,7 @@ class Data:
         self.names = [""] * len(arrays)
         self.numbers: list[int | float] = []
         self.conditions: list[Condition] = []
+        self._last_indices: dict[tuple[Slot, int], Expr] = {}
 
     def number(self, value: int) -> Expr:
         """A size past 2^30 covers every token, and so does 2^30, which keeps the arithmetic within 32 bits."""
@@ -49,8 +50,15 @@ class Data:
         return expr.node("number", "float" if type(value) is float else "int", len(self.numbers) - 1)
 
     def divisor(self, value: int) -> Expr:
-        """A power of two is compiled in: there are only 31, and dividing by one is a shift."""
-        return expr.lift(value) if value.bit_count() == 1 else expr.maximum(self.number(value), 1)
+        return expr.divisor(value, self.number)
+
+    def last_index(self, slot: Slot, axis: int) -> Expr:
+        """One number serves every load, however many a function makes."""
+        if (slot, axis) not in self._last_indices:
+            if (size := self.arrays[slot.position].shape[axis]) >= 2**31:
+                raise SpecError(f"{self.names[slot.position]} has an axis of {size} entries; the limit is 2^31 - 1.")
+            self._last_indices[slot, axis] = self.exact(size - 1)
+        return self._last_indices[slot, axis]
 
     def check(self, name: str, slot: Slot, dtypes: Sequence[str], shapes: Mapping[str, tuple[int, ...]]) -> None:
         """`shapes` maps a description to each shape that fits."""
@@ -66,10 +74,10 @@ class Data:
         """Indices are clamped, which also broadcasts an axis of size 1."""
         info = self.arrays[slot.position]
         clamped = (
-            at if at.op == "const" and 0 <= at.value < size else expr.clamp(at, 0, self.number(size - 1))
-            for at, size in zip(indices, info.shape, strict=True)
+            at if at.op == "const" and 0 <= at.value < size else expr.clamp(at, 0, self.last_index(slot, axis))
+            for axis, (at, size) in enumerate(zip(indices, info.shape, strict=True))
         )
-        return expr.node("load", kind_of(info.dtype), slot.position, *clamped)
+        return expr.node("load", dtype_kind(info.dtype), slot.position, *clamped)
 
     def per_batch(
         self, name: str, slot: Slot, dtypes: Sequence[str], trailing: Mapping[str, Sequence[int]]
@@ -91,8 +99,10 @@ class Data:
         else:
             whole = (*batch, *(sizes[0] for sizes in trailing.values()))
             ones = ["b", *(axis for axis, sizes in trailing.items() if 1 in sizes[1:])]
-            label = f"[{', '.join(['b', *trailing])}], with 1 to broadcast {' or '.join(ones)},"
-            self.check(name, slot, dtypes, {label: whole})
+            raise SpecError(
+                f"{name} has shape {list(info.shape)}. Use [{', '.join(['b', *trailing])}] = {list(whole)}, with 1 to "
+                f"broadcast {' or '.join(ones)}."
+            )
         if len(leading) == 1:
             return [expr.ZERO if leading == (1,) else expr.b]
         return [
@@ -137,16 +147,19 @@ class Data:
         if not met:
             raise SpecError(message.format(*found))
 
-    def check_per_sequence(self, name: str, value: int | Slot | None) -> None:
-        if isinstance(value, Slot):
-            self.check(name, value, INDEX_DTYPES, {"a 0-d array": (), "[1]": (1,), "[b]": (self.sizes.b,)})
+    def check_per_sequence(self, name: str, slot: Slot) -> list[Expr]:
+        """Checks an array with one integer for all sequences or one for each, and returns its indices."""
+        rank = len(self.arrays[slot.position].shape)
+        if rank == len(self.sizes.batch) > 1:
+            return self.per_batch(name, slot, INDEX_DTYPES, {})
+        self.check(name, slot, INDEX_DTYPES, {"a 0-d array": (), "[1]": (1,), "[b]": (self.sizes.b,)})
+        return [expr.b] * rank
 
     def per_sequence(self, name: str, value: int | Slot, least: int, most: int | None = None) -> Expr:
         """An integer, or an array with one for all sequences or one for each. An integer's range is checked before."""
         if not isinstance(value, Slot):
             return self.number(value)
-        self.check_per_sequence(name, value)
-        given = self.load(value, *[expr.b] * len(self.arrays[value.position].shape))
+        given = self.load(value, *self.check_per_sequence(name, value))
         self.require(given >= least, f"{name} must be at least {least}, got {{}}.", given)
         if most is not None:
             self.require(given <= most, f"{name} must be at most {most}, got {{}}.", given)
@@ -164,36 +177,3 @@ class Data:
         shapes = {f"[{s}]": (tokens,), f"[1, {s}]": (1, tokens), f"[b, {s}]": (self.sizes.b, tokens)}
         self.check(name, slot, dtypes, shapes)
         return self.load(slot, *(expr.b, index)[-len(self.arrays[slot.position].shape) :])
-
-    def bind(self, name: str, graph: Expr, inputs: Sequence[float | Slot], positions: Callable[[str], Expr]) -> Expr:
-        """A traced function's graph, whose slots count its own `inputs`, as an expression of this call."""
-
-        def change(part: Expr, args: list[Expr]) -> Expr | None:
-            if part.op == "var" and part.value in ("q_pos", "kv_pos"):
-                return positions(part.value)
-            if part.op not in ("number", "load"):
-                return None
-            given = inputs[part.value]
-            if not isinstance(given, Slot):
-                return self.exact(given)
-            info, label = self.arrays[given.position], f"{name}'s array {part.value}"
-            self.names[given.position] = label
-            if kind_of(info.dtype) != part.kind or len(info.shape) != len(args) or info.dtype not in ITEM_SIZES:
-                raise SpecError(f"{label} is {info.dtype}{list(info.shape)}, unlike the array that it was traced with.")
-            if 0 in info.shape and 0 not in (self.sizes.b, self.sizes.sq, self.sizes.sk):
-                raise SpecError(f"{label} has shape {list(info.shape)}, so there is nothing in it to index.")
-            wrapped = (
-                at if at in _NEVER_NEGATIVE else expr.where(at < 0, at + self.exact(size), at)
-                for at, size in zip(args, info.shape, strict=True)
-            )
-            value = self.load(given, *wrapped)
-            return expr.node("wide", "int", None, value) if info.dtype == "int64" else value
-
-        return expr.rewrite([graph], change)[0]
-
-
-_NEVER_NEGATIVE = {expr.ZERO, expr.b, expr.h, expr.i, expr.j, expr.q_start + expr.i, expr.kv_start + expr.j}
-
-
-def kind_of(dtype: str) -> Kind:
-    return "bool" if dtype == "bool" else "float" if dtype in FLOAT_DTYPES else "int"

@@ -55,8 +55,15 @@ def _chain(part: Expr, slopes: list[Expr | None], *, is_result: bool) -> Expr | 
         chosen = expr.where(x < y if part.op == "minimum" else x > y, dx, dy)
         return expr.where(expr.equal(x, y), (dx + dy) * 0.5, chosen)  # A tie shares it, as in torch and JAX.
     factors = _partials(part, x, y)
-    terms = [slope * factor for slope, factor in zip(slopes, factors, strict=False) if slope is not None]
+    terms = [_times(part, slope, factor) for slope, factor in zip(slopes, factors, strict=False) if slope is not None]
     return functools.reduce(Expr.__add__, terms) if terms else None
+
+
+def _times(part: Expr, slope: Expr, factor: Expr) -> Expr:
+    """These partials are infinite at 0. A flat argument, as in sqrt(maximum(s, 0)), still gives a flat result."""
+    if part.op in ("sqrt", "log", "div") and slope.op != "const":
+        return expr.where(expr.equal(slope, _NOUGHT), _NOUGHT, slope * factor)
+    return slope * factor
 
 
 def _partials(part: Expr, x: Expr, y: Expr) -> tuple[Expr, ...]:

@@ -7,7 +7,7 @@ from attnhub.spec import arguments, expr
 from attnhub.spec.data import Data, Slot
 from attnhub.spec.expr import Expr
 from attnhub.spec.problem import Dropping
-from attnhub.spec.record import Array, Field, Record
+from attnhub.spec.record import Array, Field, Record, brief
 
 
 class Dropout(Record):
@@ -27,7 +27,7 @@ class Dropout(Record):
         if seed is not None:
             seed = arguments.integer("Dropout's seed", seed, -(2**63))
             if type(seed) is int and seed >= 2**64:
-                raise SpecError(f"Dropout's seed must fit 64 bits, got {seed}.")
+                raise SpecError(f"Dropout's seed must fit 64 bits, got {brief(seed)}.")
         self._pack(rate, seed)
 
 

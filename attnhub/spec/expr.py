@@ -33,7 +33,12 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
+from attnhub.errors import SpecError
+
 Kind: TypeAlias = Literal["bool", "int", "float"]
+
+MAX_NODES = 4096
+_SHOWN = 400  # characters of a repr, which written in full can be exponential in the nodes
 
 _T = TypeVar("_T")
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
@@ -112,12 +117,17 @@ class Expr:
         raise TypeError("An expression has no truth value: use &, | and ~, or `is None`.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return node, (self.op, self.kind, self.value, *self.args)
+        """Flat, since a graph can be deeper than Python's stack."""
+        places = {part: n for n, part in enumerate(walk([self]))}
+        return _unpickle, ([(part.op, part.kind, part.value, *map(places.get, part.args)) for part in places],)
 
     def __repr__(self) -> str:
-        if self.op in ("const", "var"):
-            return str(self.value)
-        return f"{self.op}{'' if self.value is None else self.value}({', '.join(map(repr, self.args))})"
+        texts: dict[Expr, str] = {}
+        for part in walk([self]):
+            value, args = "" if part.value is None else str(part.value), ", ".join(texts[arg] for arg in part.args)
+            text = value if part.op in ("const", "var") else f"{part.op}{value}({args})"
+            texts[part] = text if len(text) <= _SHOWN else f"{text[:_SHOWN]}..."
+        return texts[self]
 
 
 Operand: TypeAlias = Expr | int | float
@@ -131,8 +141,18 @@ def node(op: str, kind: Kind, value: Any, *args: Expr) -> Expr:
             found = _interned[key] = Expr()
             found.op, found.kind, found.value, found.args = op, kind, value, args
             found.reads = frozenset({value}) if op == "var" else frozenset().union(*(arg.reads for arg in args))
-            found.wide = op == "wide" or (kind == "int" and op not in _NARROW and any(arg.wide for arg in args))
+            if kind == "int" and op == "const":
+                found.wide = not -(2**31) <= value < 2**31
+            else:
+                found.wide = op == "wide" or (kind == "int" and op not in _NARROW and any(arg.wide for arg in args))
     return found
+
+
+def _unpickle(rows: list[tuple[Any, ...]]) -> Expr:
+    nodes: list[Expr] = []
+    for op, kind, value, *args in rows:
+        nodes.append(node(op, kind, value, *(nodes[arg] for arg in args)))
+    return nodes[-1]
 
 
 def lift(value: Operand) -> Expr:
@@ -197,11 +217,15 @@ def clamp(value: Expr, low: Operand, high: Operand) -> Expr:
     return node("narrow", "int", None, maximum(minimum(value, high), low))
 
 
+def divisor(value: int, number: Callable[[int], Expr]) -> Expr:
+    """A power of two is compiled in: there are only 31, and dividing by one is a shift. `number` reads any other."""
+    return lift(value) if value.bit_count() == 1 and value < 2**31 else maximum(number(value), 1)
+
+
 def is_positive(value: Expr) -> bool:
     """Whether the graph alone shows that `value` > 0."""
-    if value.op in ("maximum", "narrow"):
-        return any(map(is_positive, value.args))
-    return value.op == "const" and bool(value.value > 0)
+    floors = walk([value], lambda part: part.op in ("maximum", "narrow"))
+    return any(part.op == "const" and part.value > 0 for part in floors)
 
 
 def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True) -> list[Expr]:
@@ -218,6 +242,12 @@ def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True) 
     return list(order)
 
 
+def within_limit(name: str, graph: Expr) -> Expr:
+    if (nodes := len(walk([graph]))) > MAX_NODES:
+        raise SpecError(f"{name} has {nodes} expression nodes; the limit is {MAX_NODES}.")
+    return graph
+
+
 def rewrite(roots: Iterable[Expr], change: Callable[[Expr, list[Expr]], Expr | None]) -> list[Expr]:
     """The roots, with each node replaced by `change(node, its rewritten arguments)` where that is not None."""
     roots = list(roots)
@@ -231,17 +261,18 @@ def rewrite(roots: Iterable[Expr], change: Callable[[Expr, list[Expr]], Expr | N
 
 def conjuncts(mask: Expr) -> list[Expr]:
     """Conditions whose `&` is the mask."""
-    found: dict[Expr, None] = {}
-    stack = [mask]
+    found, seen, stack = [], set(), [mask]
     while stack:
-        part = stack.pop()
+        if (part := stack.pop()) in seen:
+            continue
+        seen.add(part)
         if part.op == "and":
             stack.extend(reversed(part.args))
         elif part.op == "not" and part.args[0].op == "or":
             stack.extend(~arg for arg in reversed(part.args[0].args))
         else:
-            found[part] = None
-    return list(found)
+            found.append(part)
+    return found
 
 
 # The table for Python's own integers, less "number" and "load".

@@ -18,6 +18,7 @@ from attnhub.spec.expr import FALSE, TRUE, Expr
 from attnhub.spec.ranges import Ranges
 
 _Bounds: TypeAlias = tuple[Expr, Expr]  # the least and the greatest
+_MONOTONIC = ("add", "sub", "mul", "floordiv", "minimum", "maximum", "narrow")  # in one argument
 _PROBES = 4  # A tile of 128 spans four blocks of 32.
 
 
@@ -43,7 +44,7 @@ def tile_intervals(mask: Expr) -> Intervals:
             bounds[part] = part, part
         elif _is_mixed(part):
             known = [bound for arg in part.args if (bound := bounds[arg]) is not None]
-            joined = _join(part, *known) if len(known) == len(part.args) else None
+            joined = _unless_overflow(part, known) if len(known) == len(part.args) else None
             bounds[part] = joined or ((FALSE, TRUE) if part.kind == "bool" else None)
         else:
             side = "kv" if "j" in part.reads else "q"
@@ -68,13 +69,17 @@ def tile_span(ranges: Ranges, index: Expr, length: Expr) -> tuple[Expr, Expr, Ex
     They are the least and greatest start, then the least and greatest stop. None if it takes a look at every row.
     """
     bounds = {index: (expr.var("first"), expr.minimum(expr.var("last"), length - 1))}
+    attained = {index}  # Their bounds are values that some row has, which therefore fit.
     for part in expr.walk(ranges[:2]):
         if part.reads.isdisjoint("hij"):
             bounds[part] = part, part
         elif part is not index:
+            known, moving = [bounds[arg] for arg in part.args], [arg for arg in part.args if index.value in arg.reads]
+            if part.op in _MONOTONIC and len(moving) == 1 and moving[0] in attained:
+                attained.add(part)
+            joined = _join(part, *known) if part in attained else _unless_overflow(part, known)
             # A tile's rows would index more entries than a few probes cover.
-            joined = None if part.op == "load" else _join(part, *(bounds[arg] for arg in part.args))
-            if joined is None:
+            if joined is None or part.op == "load":
                 return None
             bounds[part] = joined
     return *bounds[ranges.start], *bounds[ranges.stop]
@@ -84,10 +89,25 @@ def _is_mixed(part: Expr) -> bool:
     return "j" in part.reads and not part.reads.isdisjoint("ih")
 
 
+def _unless_overflow(part: Expr, args: Sequence[_Bounds]) -> _Bounds | None:
+    """Bounds can overflow where no value does. The same bounds in floats show it, and then nothing is known."""
+    joined = _join(part, *args)
+    if joined is None or part.kind != "int" or part.op not in ("add", "sub", "mul"):
+        return joined
+    most = 2**63 - 1 if part.wide else 2**31 - 1
+    (a_low, a_high), (b_low, b_high) = ([expr.apply("to_float", end) for end in arg] for arg in args)
+    size_a, size_b = expr.maximum(-a_low, a_high), expr.maximum(-b_low, b_high)
+    fits = (size_a * size_b if part.op == "mul" else size_a + size_b) < most * 0.999
+    return expr.where(fits, joined[0], -most), expr.where(fits, joined[1], most)
+
+
 def _join(part: Expr, *args: _Bounds) -> _Bounds | None:
     op, lows, highs = part.op, [low for low, _ in args], [high for _, high in args]
     integers = all(arg.kind != "float" for arg in part.args)
-    if op in ("add", "and", "or", "to_float") or (op in ("minimum", "maximum", "narrow", "wide") and integers):
+    if op in ("and", "or"):
+        logic = operator.and_ if op == "and" else operator.or_
+        return logic(*lows), logic(*highs)
+    if op in ("add", "to_float", "floor", "sqrt") or (op in ("minimum", "maximum", "narrow", "wide") and integers):
         return expr.node(op, part.kind, None, *lows), expr.node(op, part.kind, None, *highs)
     if op in ("lt", "eq"):
         (low_a, high_a), (low_b, high_b) = args
@@ -113,6 +133,8 @@ def _join(part: Expr, *args: _Bounds) -> _Bounds | None:
             if a is b:  # a square
                 low = expr.where(low < (zero := 0 if integers else 0.0), zero, low)
             return low, high
+        case "div", [(low, high), (divisor, same)] if divisor is same:
+            return expr.minimum(low / divisor, high / divisor), expr.maximum(low / divisor, high / divisor)
         case "mod", [(low, high), (divisor, same)] if divisor is same:
             within = expr.equal(low // divisor, high // divisor)
             return expr.where(within, low % divisor, 0), expr.where(within, high % divisor, divisor - 1)

@@ -1,22 +1,21 @@
-"""What each mask and score means, as an expression."""
+"""What each mask means, as an expression."""
 
 from __future__ import annotations
 
 import functools
 import math
 import operator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from attnhub.errors import SpecError
 from attnhub.spec import expr
 from attnhub.spec.arguments import FLOAT_DTYPES, INTEGER_DTYPES, MAX_POSITION
+from attnhub.spec.binding import bind
 from attnhub.spec.data import Data, Slot
 from attnhub.spec.expr import Expr
-from attnhub.spec.mask import MAX_NODES, Mask, Score, Term
+from attnhub.spec.mask import Mask, Term
 from attnhub.spec.positions import Integer, Positions
 from attnhub.spec.problem import Grid
-
-Window: TypeAlias = tuple[int | None, int | None]
 
 
 class _Hint(NamedTuple):
@@ -38,10 +37,11 @@ class MaskLowering:
         """The expression, `Problem.most_keys` and `Problem.grid`."""
         if mask is None:
             return expr.TRUE, None, None
-        lowered = within_limit(
+        lowered = expr.within_limit(
             "mask", mask.fold(self._term, {"&": operator.and_, "|": operator.or_, "~": operator.invert})
         )
-        hints = [hint for hint in self._hints if set(expr.conjuncts(hint.keep)) <= set(expr.conjuncts(lowered))]
+        required = set(expr.conjuncts(lowered))
+        hints = [hint for hint in self._hints if required.issuperset(expr.conjuncts(hint.keep))]
         return (
             lowered,
             min((hint.most_keys for hint in hints), default=None),
@@ -172,12 +172,8 @@ class MaskLowering:
                 name, indices, INTEGER_DTYPES, {"hk": (sizes.hk, 1), "sq": (sizes.sq,), "n": (count,)}
             )
             row = [*leading, expr.ZERO if shape[-3] == 1 else self._key_head, expr.i]
-        if 3 * count > MAX_NODES:
-            raise SpecError(
-                f"{name} lists {count} blocks a query, which is past the limit of {MAX_NODES} nodes. Use masks.blocks."
-            )
-        first, key_block = data.load(indices, *row, expr.ZERO), expr.j // data.divisor(block)
-        listed = (expr.node("load", "int", first.value, *first.args[:-1], expr.lift(n)) for n in range(count))
+        key_block = expr.j // data.divisor(block)
+        listed = (data.load(indices, *row, expr.lift(n)) for n in range(count))
         keep = functools.reduce(operator.or_, (expr.equal(entry, key_block) for entry in listed), expr.FALSE)
         self._hints.append(_Hint(keep, count * block, None))
         return keep
@@ -186,65 +182,9 @@ class MaskLowering:
         return self._data.per_pair("array's keep", keep, ("bool",))
 
     def custom(self, graph: Expr, *inputs: float | Slot) -> Expr:
-        return self._data.bind("the custom mask", graph, inputs, self._at.named)
+        return bind("the custom mask", graph, inputs, self._data, self._at)
 
     @property
     def _key_head(self) -> Expr:
         sizes = self._data.sizes
         return expr.h if sizes.hq == sizes.hk else expr.h // (sizes.hq // sizes.hk)
-
-
-def lower_score(score: Score | None, bias: Slot | None, data: Data, at: Positions) -> Expr | None:
-    result = expr.s
-    match () if score is None else score.values():
-        case ["alibi", slopes]:
-            slope = data.load(
-                slopes, *data.per_batch("alibi's slopes", slopes, FLOAT_DTYPES, {"hq": (data.sizes.hq,)}), expr.h
-            )
-            result -= slope * _distance(at.p, at.r, max(data.sizes.sq, data.sizes.sk))
-        case ["custom", graph, *inputs]:
-            result = data.bind("the custom score", graph, inputs, at.named)
-    if bias is not None:
-        added = data.per_pair("bias", bias, FLOAT_DTYPES)
-        # Models write a mask as the dtype's minimum, or as a large negative number.
-        hides = -65504.0 if data.arrays[bias.position].dtype == "float16" else -1e8
-        result = expr.where(added <= hides, expr.HIDDEN, result + added)
-    return None if score is None and bias is None else within_limit("score", result)
-
-
-def _distance(p: Expr, r: Expr, tokens: int) -> Expr:
-    """Converting each side apart is far cheaper than converting each entry, and as exact while j fits a mantissa."""
-    if tokens > 2**23:
-        return expr.apply("to_float", abs(p - r))
-    shifted = p if r is expr.j else p - r.args[1]
-    return abs(expr.apply("to_float", shifted) - expr.apply("to_float", expr.j))
-
-
-def within_limit(name: str, graph: Expr) -> Expr:
-    if (nodes := len(expr.walk([graph]))) > MAX_NODES:
-        raise SpecError(f"{name} has {nodes} expression nodes; the limit is {MAX_NODES}.")
-    return graph
-
-
-def as_window(mask: Mask) -> Window | None:
-    """The mask as (left, right), if it is causal and windows of plain integers joined by `&`."""
-
-    def term(term: Term) -> Window | None:
-        match term.values():
-            case ["causal"]:
-                return None, 0
-            case ["sliding_window", int(size)]:
-                return min(size - 1, MAX_POSITION), 0
-            case ["window", int() | None as left, int() | None as right]:
-                return left and min(left, MAX_POSITION), right and min(right, MAX_POSITION)
-        return None
-
-    def both(a: Window | None, b: Window | None) -> Window | None:
-        if a is None or b is None:
-            return None
-        left, right = (
-            min((side for side in pair if side is not None), default=None) for pair in zip(a, b, strict=True)
-        )
-        return left, right
-
-    return mask.fold(term, {"&": both, "|": lambda *_: None, "~": lambda _: None})

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from attnhub.errors import SpecError
-from attnhub.spec.record import Record, brief, is_array, rebuild
+from attnhub.spec.expr import MAX_NODES
+from attnhub.spec.record import Array, Record, brief, is_array, rebuild
 
-MAX_NODES = 4096
+if TYPE_CHECKING:
+    from attnhub.spec.picture import Picture
 
 _T = TypeVar("_T")
 
@@ -64,6 +66,27 @@ class Mask(Record):
         if not isinstance(other, Mask):
             raise SpecError(f"{operator} joins two masks from attnhub.masks, got {brief(other)}.")
         return _checked((*self.key, *other.key[1:], operator), self.arrays + other.arrays)
+
+    def show(
+        self,
+        sq: int,
+        sk: int,
+        *,
+        align: str | None = None,
+        q_offset: int | Array | None = None,
+        kv_offset: int | Array | None = None,
+        b: int = 0,
+        h: int = 0,
+        hq: int | None = None,
+    ) -> Picture:
+        """Sequence b and head h of the mask: text when printed, and an image in a notebook.
+
+        `align` and the offsets are a Spec's. `hq` is needed only for h to count query heads where the mask's arrays
+        count key heads. The arrays are copied to the host.
+        """
+        from attnhub.spec.show import show  # It checks a whole Spec, and those hold masks.
+
+        return show(self, sq, sk, b, h, hq, align=align, q_offset=q_offset, kv_offset=kv_offset)
 
     def fold(self, term: Callable[[Term], _T], operators: dict[str, Callable[..., _T]]) -> _T:
         """Evaluates the mask, given the meaning of a term and of "&", "|" and "~"."""

@@ -24,7 +24,8 @@ class Positions:
         self._data, self._align = data, align
         self.offsets = {"q_offset": q_offset, "kv_offset": kv_offset}
         for name, offset in self.offsets.items():
-            data.check_per_sequence(name, offset)
+            if isinstance(offset, Slot):
+                data.check_per_sequence(name, offset)
         self._offsets_read: dict[str, Expr] = {}
         self._largest_size = expr.ZERO
         self._alignments_differ = own_keys or data.sizes.sq != data.sizes.sk
@@ -82,6 +83,3 @@ class Positions:
     def p_if_stated(self) -> Expr:
         """For dropout, which needs no alignment: p, or i where the spec does not say."""
         return expr.i if self._align is None and self.offsets["q_offset"] is None else self.p
-
-    def named(self, name: str) -> Expr:
-        return self.p if name == "q_pos" else self.r

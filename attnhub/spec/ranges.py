@@ -88,6 +88,9 @@ def _spans(roots: list[Expr], x: Expr, unknown: frozenset[str]) -> dict[Expr, tu
 def _compare(comparison: Expr, x: Expr, unknown: frozenset[str]) -> tuple[_Span | None, _Span | None]:
     left, right = comparison.args
     moving, bound = (right, left) if right.reads & unknown else (left, right)
+    if moving.wide and not bound.wide:  # The bound must saturate at 64 bits too, so it gains a 0 that has them.
+        source = next(part for part in expr.walk([moving]) if part.wide)
+        bound += source - source
     below, at_most = _below(moving, bound, x, unknown), _below(moving, _add(bound, expr.lift(1)), x, unknown)
     if below is None or at_most is None or bound.reads & unknown:
         return None, None

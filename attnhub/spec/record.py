@@ -103,6 +103,8 @@ def brief(value: Any) -> str:
     """A value for a message: an array shows its shape, never its contents."""
     if is_array(value):
         return f"array{list(value.shape)}"
+    if isinstance(value, int) and value.bit_length() > 10_000:  # Python refuses to print one.
+        return f"an integer of {value.bit_length()} bits"
     text = repr(value)
     return text if len(text) <= 200 or isinstance(value, Record) else f"{text[:200]}..."
 

@@ -13,6 +13,7 @@ from attnhub.spec import expr
 from attnhub.spec.arguments import INDEX_DTYPES
 from attnhub.spec.data import Data, Slot
 from attnhub.spec.expr import Expr
+from attnhub.spec.host import Host
 from attnhub.spec.problem import Problem, Sequences
 
 
@@ -78,18 +79,9 @@ def check_contents(problem: Problem, read: Callable[[int], Any]) -> None:
 def _check_conditions(problem: Problem, read: Callable[[int], Any]) -> None:
     if not problem.conditions or problem.b == 0:
         return
-    table: dict[str, Any] = expr.PYTHON | {
-        "number": problem.numbers.__getitem__,
-        "load": lambda slot, *at: np.array(read(slot), np.int64)[at],
-        "narrow": np.asarray,
-        "minimum": np.minimum,
-        "maximum": np.maximum,
-        "not": np.logical_not,
-    }
+    host = Host(problem, read, np.arange(problem.b))
     for holds, message, values in problem.conditions:
-        met, *found = (
-            np.broadcast_to(x, problem.b) for x in expr.evaluate([holds, *values], table, {"b": np.arange(problem.b)})
-        )
+        met, *found = (np.broadcast_to(x, problem.b) for x in host([holds, *values]))
         if not met.all():
             n = met.argmin()
             raise SpecError(f"In sequence {n}: {message.format(*(value[n] for value in found))}")
