@@ -32,6 +32,8 @@ OTHERS = {
     "bert": {"intermediate_size": 32},
     "modernbert": {"intermediate_size": 32, "local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
     "vit": {"intermediate_size": 32, "image_size": 12, "patch_size": 4},
+    "t5": {"d_ff": 32, "d_kv": 8, "num_decoder_layers": 1},
+    "swin": {"image_size": 14, "patch_size": 1, "embed_dim": 8, "depths": [2], "num_attention_heads": [2]},
     "bart": {"decoder_layers": 1, "decoder_attention_heads": 4, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32},
 }
 CONFIGS = DECODERS | OTHERS
@@ -91,14 +93,16 @@ def test_outputs_and_gradients_match_eager(name, padding):
     assert_like_eager(name, lambda model: model(IDS, attention_mask=keep)[0][... if keep is None else keep.bool()])
 
 
-def test_vit_matches_eager():
-    pixels = torch.randn(2, 3, 12, 12, generator=torch.Generator().manual_seed(0))
-    assert_like_eager("vit", lambda model: model(pixels)[0])
+@pytest.mark.parametrize(("name", "side"), [("vit", 12), ("swin", 14)])
+def test_vision_models_match_eager(name, side):
+    pixels = torch.randn(2, 3, side, side, generator=torch.Generator().manual_seed(0))
+    assert_like_eager(name, lambda model: model(pixels)[0])
 
 
 @pytest.mark.parametrize("padding", ["none", "right"])
-def test_cross_attention_matches_eager(padding):
-    assert_like_eager("bart", lambda model: model(IDS, PADDING[padding], decoder_input_ids=IDS[:, :4])[0])
+@pytest.mark.parametrize("name", ["bart", "t5"])
+def test_cross_attention_matches_eager(name, padding):
+    assert_like_eager(name, lambda model: model(IDS, PADDING[padding], decoder_input_ids=IDS[:, :4])[0])
 
 
 def test_gradient_checkpointing_matches_eager():
@@ -217,11 +221,13 @@ def test_other_mask_functions_are_refused(function):
         hooks.describe_mask(2, 11, 11, mask_function=function)
 
 
-def test_attention_dropout_is_refused_only_while_training():
-    model = build("gpt2", attn_pdrop=0.1)
-    assert model(IDS).logits.isfinite().all()
-    with pytest.raises(UnsupportedError, match=r"dropout of 0\.1.*attn_pdrop"):
-        model.train()(IDS)
+def test_attention_dropout_follows_torchs_generator_and_acts_only_while_training():
+    model, logits = build("gpt2", attn_pdrop=0.5), []
+    assert_close(model(IDS).logits, build("gpt2")(IDS).logits)
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        logits.append(model.train()(IDS).logits)
+    assert torch.equal(logits[0], logits[1]) and not torch.allclose(logits[0], logits[2], atol=0.01)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert"])
@@ -230,15 +236,23 @@ def test_output_attentions_is_refused(name):
         build(name)(IDS, output_attentions=True)
 
 
-@pytest.mark.parametrize("shape", [(2, 1, 11, 11), (2, 11, 11)])
-def test_dense_mask_is_refused(shape):
+@pytest.mark.parametrize("boolean", [False, True])
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_dense_mask_matches_eager(name, boolean):
+    keep = IDS[:, None, :, None] % 3 == IDS[:, None, None, :] % 3
+
+    def run(model):
+        as_booleans = boolean and model.config._attn_implementation == "attnhub"  # Eager attention would add them.
+        mask = keep if as_booleans else torch.where(keep, 0, torch.finfo().min)
+        return (model.encoder if name == "t5" else model)(IDS, attention_mask=mask)[0]
+
+    assert_like_eager(name, run)
+
+
+@pytest.mark.parametrize("mask", [torch.zeros(2, 11, 11), torch.ones(2, 1, 11, 11, dtype=torch.long)])
+def test_other_dense_masks_are_refused(mask):
     with pytest.raises(UnsupportedError, match=r"11, 11\].*2-d padding mask"):
-        build("llama")(IDS, attention_mask=torch.zeros(shape))
-
-
-def test_position_bias_is_refused():
-    with pytest.raises(UnsupportedError, match=r"position bias.*'eager'"):
-        build("t5", d_ff=32, d_kv=8)(IDS, decoder_input_ids=IDS)
+        build("llama")(IDS, attention_mask=mask)
 
 
 @pytest.mark.parametrize("keyword", ["indices", "block_indices"])

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
-from attnhub import Spec, UnsupportedError, attention, masks
+from attnhub import Dropout, Spec, UnsupportedError, attention, masks
 from attnhub.integrations.transformers.private import collecting_attentions
 from attnhub.integrations.transformers.translation import Translation, Untranslatable, both
 from attnhub.masks import Mask
 
 _USE_ANOTHER = "Load the model with attn_implementation='eager'."
 _REFUSED_KEYWORDS = {
-    "position_bias": "adds a position bias to its scores",
     "indices": "picks its keys by sparse indices",
     "block_indices": "picks its keys by sparse block indices",
 }
@@ -82,12 +81,13 @@ def attend(
     is_causal: bool | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """Takes bhsd and returns bshd, with None in place of the weights."""
-    _refuse_unsupported(type(module).__name__, dropout, keywords)
+    _refuse_unsupported(type(module).__name__, keywords)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    sizes = q.shape[1], k.shape[1]
+    sizes, bias = (q.shape[1], k.shape[1]), position_bias
     if isinstance(attention_mask, LazyMask):
         if sizes != attention_mask.shape[2:] and not attention_mask.fits_any_size:
             raise UnsupportedError(
@@ -98,9 +98,15 @@ def attend(
     elif attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         spec = Spec(mask=masks.causal() if causal and sizes[0] > 1 else None)
+    elif attention_mask.ndim == 4 and attention_mask.dtype is torch.bool:
+        spec = Spec(mask=masks.array(attention_mask))
+    elif attention_mask.ndim == 4 and attention_mask.is_floating_point():
+        spec, bias = Spec(), attention_mask if bias is None else bias + attention_mask
     else:
         _refuse_tensor(attention_mask)
-    changes: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    changes: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "bias": bias}
+    if dropout and module.training:
+        changes["dropout"] = Dropout(dropout)
     if keywords.get("cu_seq_lens_q") is not None:
         changes["mask"] = both(spec.mask, _documents(keywords["cu_seq_lens_q"], keywords.get("cu_seq_lens_k"), q, k))
     return attention(spec.replace(**changes), q, k, v), None
@@ -115,12 +121,7 @@ def _documents(q_offsets: Tensor, kv_offsets: Tensor | None, q: Tensor, k: Tenso
     return masks.segments(*(torch.bucketize(tokens, x.to(q.device), out_int32=True, right=True) for x in sides))
 
 
-def _refuse_unsupported(layer: str, dropout: float, keywords: dict[str, Any]) -> None:
-    if dropout:
-        raise UnsupportedError(
-            f"{layer} asks for attention dropout of {dropout}, and attnhub has no dropout. Call model.eval(), or set "
-            "it to 0 in the config (attention_dropout; attn_pdrop for GPT-2; attention_probs_dropout_prob for BERT)."
-        )
+def _refuse_unsupported(layer: str, keywords: dict[str, Any]) -> None:
     if keywords.get("output_attentions") or collecting_attentions():
         raise UnsupportedError(f"output_attentions needs the attention weights, which are never stored. {_USE_ANOTHER}")
     for name, cause in _REFUSED_KEYWORDS.items():
@@ -130,6 +131,6 @@ def _refuse_unsupported(layer: str, dropout: float, keywords: dict[str, Any]) ->
 
 def _refuse_tensor(mask: Tensor) -> NoReturn:
     raise UnsupportedError(
-        f"attnhub cannot apply an attention mask of shape {list(mask.shape)}. If it is yours, pass a 2-d padding mask, "
-        f"or cu_seq_lens_q for packed documents. If the model made it: {_USE_ANOTHER}"
+        f"attnhub cannot apply a {mask.dtype} attention mask of shape {list(mask.shape)}. If it is yours, pass a 2-d "
+        f"padding mask, or a 4-d one of booleans or floats. If the model made it: {_USE_ANOTHER}"
     )
