@@ -73,7 +73,7 @@ def test_scoring_leaves_each_call_out_of_its_own_evidence(tmp_path, capsys):
 def test_a_surveyor_reports_wrong_and_failing_candidates_and_skips_hopeless_ones(request):
     faults = {
         ("backward", "raises"): lambda *_: 1 / 0,
-        ("backward", "wrong"): lambda right, *given: right(*given)[::-1],
+        ("backward", "wrong"): lambda right, *given: right(*given)[2::-1],
     }
     request.getfixturevalue("install")(
         Toy(estimates={"good": 1, "raises": 1, "wrong": 1, "hopeless": 99}, faults=faults)

@@ -8,7 +8,7 @@ import torch
 from dispatch_toys import Toy, install, new_process, qkv, slow  # noqa: F401
 
 import attnhub
-from attnhub import Dense, Packed, Spec, masks
+from attnhub import Dense, Dropout, Packed, Spec, masks, scores
 from attnhub.dispatch import measurement, store
 from attnhub.dispatch.trial import race
 from attnhub.frameworks import torch as from_torch
@@ -95,6 +95,19 @@ def test_a_wrong_candidate_is_rejected_at_every_length(install, name, dtype):
     new_process()
     later = attnhub.explain(spec.replace(deterministic=True), *qkv(sq=3000, dtype=dtype), **options)
     assert later.choices[which].config == "good"
+
+
+def test_an_arrays_wrong_gradient_is_rejected(install):
+    faults = {"doubled": lambda darrays: [2 * x for x in darrays], "missing": lambda darrays: ()}
+    estimates = dict.fromkeys((*faults, "good"), 1.0)
+    install(Toy(estimates=estimates, faults={("backward", name): spoil(4, fault) for name, fault in faults.items()}))
+    gain, bias = torch.ones((), requires_grad=True), torch.zeros(24, 24, requires_grad=True)
+    spec = Spec(score=scores.custom(lambda s, b, h, i, j, gain: s * gain, gain), bias=bias, dropout=Dropout(0.2))
+    state = torch.get_rng_state()
+    with pytest.warns(RuntimeWarning, match="wrong answer"):
+        report = attnhub.tune(spec, *qkv(), backend="toy")
+    assert report.rankings["backward"].wrong == ["toy doubled", "toy missing"]
+    assert report.choices["backward"].exact and torch.equal(torch.get_rng_state(), state)
 
 
 def test_a_backend_with_only_wrong_candidates_refuses_until_it_is_tuned_again(install):

@@ -14,7 +14,12 @@ from attnhub.dispatch.profile import Profile
 _TILE = 128
 _FEATURE_WEIGHTS = {
     "packed": 1.5,
+    "bias": 1.2,  # Its tiles take shared memory from the pipeline's stages.
+    "scattered_gradients": 1.0,
+    "array_gradients": 0.8,
     "softcap": 0.8,
+    "score": 0.8,
+    "dropout": 0.8,
     "window": 0.5,
     "any_mask": 0.4,
     "deterministic": 0.3,

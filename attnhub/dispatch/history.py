@@ -51,7 +51,8 @@ def handicap(problem: Problem) -> Callable[[str, Offer, float], float]:
 
 
 def _structure(p: Problem) -> Hashable:
-    return p.which, p.framework, p.device, p.layout, p.dtype, p.tf32, p.hq, p.hk, p.d, p.d_v, p.mask, p.features
+    function = p.mask, p.score, p.features, p.differentiated
+    return p.which, p.framework, p.device, p.layout, p.dtype, p.tf32, p.hq, p.hk, p.d, p.d_v, function
 
 
 def _shape(problem: Problem) -> tuple[int, int, int]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 from attnhub.dispatch.choice import Choice, Ranking, rank
 from attnhub.dispatch.naming import find
 from attnhub.dispatch.offers import rejections
 from attnhub.dispatch.registry import registry
+from attnhub.dispatch.sparsity import TILE, share_visited
 from attnhub.spec.check import for_backward
 from attnhub.spec.problem import Pass, Problem
 
@@ -50,6 +52,11 @@ class Report:
     def backward(self) -> str | None:
         return self.choices["backward"].backend.name if "backward" in self.choices else None
 
+    @functools.cached_property
+    def tiles_visited(self) -> float | None:
+        """The share of 128 x 128 tiles that the mask does not rule out. None without a mask, or if arrays decide."""
+        return share_visited(self.problem)
+
     def __repr__(self) -> str:
         return self.text()
 
@@ -59,6 +66,8 @@ class Report:
         rows = [("call", f"{p.layout} {p.dtype} {sizes}, from {p.framework} on {p.device.name or p.device.platform}")]
         if p.features:
             rows.append(("uses", ", ".join(sorted(p.features))))
+        if self.tiles_visited is not None:
+            rows.append(("visits", f"{100 * self.tiles_visited:.3g}% of the {TILE} x {TILE} tiles"))
         if self.copied:
             rows.append(("copies", f"{', '.join(self.copied)}: the strides or alignment do not suit the hardware"))
         for which, (choices, wrong) in self.rankings.items():

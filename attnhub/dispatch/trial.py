@@ -142,7 +142,11 @@ def _outputs_agree(rig: Rig, tolerance: float, pairs: Pairs) -> Array:
 def _gradients_agree(rig: Rig, tolerance: float, pairs: Pairs) -> Array:
     # With one key dq and dk are 0 but for rounding, which goes by the size of dv.
     floor = 0.02 * _row_sizes(_finite(rig, pairs[2][1])).mean()
-    return rig.xp.stack([_rows_agree(rig, got, want, tolerance, floor) for got, want in pairs]).all()
+    # So is the gradient of a bias that is constant along a row, and there the rounding of many rows adds up.
+    terms = math.prod(pairs[0][1].shape)
+    floors = [floor] * 3 + [floor * max(terms / max(math.prod(want.shape), 1), 1) ** 0.5 for _, want in pairs[3:]]
+    agree = [_rows_agree(rig, *pair, tolerance, least) for pair, least in zip(pairs, floors, strict=True)]
+    return rig.xp.stack(agree).all()
 
 
 def _rows_agree(rig: Rig, got: Array, want: Array, tolerance: float, floor: Array) -> Array:
