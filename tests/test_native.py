@@ -38,7 +38,7 @@ def test_causal_with_a_nonpositive_scale_is_refused(scale):
 
 def test_a_scale_that_underflows_float32_still_hides_keys():
     x = torch.arange(3.0).reshape(1, 3, 1, 1)
-    assert attnhub.attention(CAUSAL.replace(scale=1e-50), x, x, x, backend="native").flatten().tolist() == [0, 0.5, 1]
+    assert attnhub.attention(CAUSAL.replace(scale=1e-50), x, x, x).flatten().tolist() == [0, 0.5, 1]
 
 
 def test_16_bit_gradients_are_summed_in_float32():

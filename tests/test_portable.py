@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import attnhub
-from attnhub import Dense, Packed, Spec, masks
+from attnhub import Dense, Dropout, Packed, Spec, masks, scores
 from attnhub.backends.portable import Portable
 from attnhub.backends.portable.passes import Passes
 from attnhub.backends.portable.torch_ops import TorchOps
@@ -67,6 +67,11 @@ SPARSE = {
     "union": Spec(mask=masks.sliding_window(64) | masks.prefix(4)),
     "lengths": Spec(layout=Dense(kv_lengths=torch.tensor([128]))),
     "packed": Spec(layout=Packed(torch.arange(0, 2049, 8))),
+    "array": Spec(mask=masks.array(PLACES[:, None] // 128 * 7 % 16 == PLACES // 128)),
+    "blocks": Spec(mask=masks.blocks(torch.eye(128, dtype=torch.bool).flip(0), (16, 16))),
+    "selected": Spec(mask=masks.selected((PLACES // 128 * 7 % 32).view(1, 1, -1, 1), 64)),
+    "neighborhood": Spec(mask=masks.neighborhood((64, 32), 1)),
+    "floats_by_head": Spec(mask=masks.custom(lambda b, h, i, j, x: abs(x[i] - x[j]) < h + 1.5, PLACES / 16)),
 }
 
 
@@ -89,6 +94,8 @@ OFFSETS, IDS = torch.tensor([3, 150, 150, 420, 590]), torch.arange(600) // 130
 ON_DEVICE = {
     "plain": Spec(sinks=torch.tensor([0.5, -1.0]), softcap=2.0),
     "causal": Spec(mask=masks.causal()),
+    "scored": Spec(score=scores.alibi(torch.ones(2)), bias=torch.eye(600), dropout=Dropout(0.5, torch.tensor(1))),
+    "by_head": Spec(mask=masks.custom(lambda b, h, i, j: abs(i - j) < 200.0 * h + 1)),
     "documents": Spec(mask=masks.causal() & masks.segments(IDS)),
     "negated": Spec(mask=~(masks.causal() & masks.segments(IDS)) & masks.window(200, 200)),
     "offset": Spec(mask=masks.sliding_window(70), q_offset=torch.tensor(-200)),
@@ -106,7 +113,7 @@ def test_steering_by_shapes_gives_the_same_results(name):
     torch.testing.assert_close(both_passes(spec, q, k, v, Unreadable(Device("cpu"))), both_passes(spec, q, k, v))
 
 
-@pytest.mark.parametrize("name", ["documents", "end", "packed_prefix"])
+@pytest.mark.parametrize("name", ["documents", "end", "packed_prefix", "scored"])
 def test_no_contents_are_read_back_from_a_device(name):
     """Reading a meta tensor raises, as does mixing one with the host's."""
     spec = ON_DEVICE[name]
@@ -126,6 +133,20 @@ def test_no_array_outgrows_the_inputs_or_one_block(spec, b, tokens):
     with Watch() as watch:
         both_passes(spec, q, k, v)
     assert watch.largest <= max(q.numel(), 2**19)
+
+
+def test_a_bias_is_sliced_and_its_gradient_is_never_expanded():
+    class Gathers(Watch):
+        gathered = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            self.gathered += function in (torch.ops.aten.index.Tensor, torch.ops.aten.index_add_.default)
+            return super().__torch_dispatch__(function, types, args, kwargs)
+
+    spec = Spec(bias=torch.zeros(1, 2, 256, 256, requires_grad=True))
+    with Gathers() as watch:
+        attnhub.attention(spec, *inputs(spec, 256, b=16)).sum().backward()
+    assert watch.gathered == 0 and 0 < watch.largest <= 2**19
 
 
 def test_a_faulty_packed_sequence_spoils_only_itself():

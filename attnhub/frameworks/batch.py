@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import NamedTuple
 
 from attnhub.errors import SpecError
-from attnhub.spec.data import Slot
 from attnhub.spec.layouts import Packed
-from attnhub.spec.mask import Term
 from attnhub.spec.record import Array, is_array
 from attnhub.spec.spec import Spec
 
 Batch = tuple[int, ...] | None  # the caller's leading axes; None for one, and under Packed
-
-_SIZED_MASKS = ("window", "sliding_window", "prefix", "chunks", "compressed")  # whose arrays are per sequence
 
 
 class Flat(NamedTuple):
@@ -35,8 +30,8 @@ def batch_of(spec: Spec, q: Array) -> Batch:
 def flatten_call(batch: Batch, spec: Spec, q: Array, k: Array, v: Array) -> Flat:
     if batch is None:
         return Flat(spec, q, k, v)
-    slots = _per_sequence(spec) if spec.arrays else ()
-    arrays = [x.reshape(-1) if Slot(n) in slots and x.shape == batch else x for n, x in enumerate(spec.arrays)]
+    lengths = spec.key[1].count(...) if type(spec.key[1]) is tuple else 0  # The layout's arrays come first.
+    arrays = [x.reshape(-1) if slot < lengths and x.shape == batch else x for slot, x in enumerate(spec.arrays)]
     return Flat(spec.with_arrays(arrays), flatten(batch, "q", q), flatten(batch, "k", k), flatten(batch, "v", v))
 
 
@@ -50,15 +45,3 @@ def flatten(batch: Batch, name: str, x: Array, trailing: int = 3) -> Array:
 
 def restore(batch: Batch, x: Array | None) -> Array:
     return x if batch is None or x is None else x.reshape((*batch, *x.shape[1:]))
-
-
-def _per_sequence(spec: Spec) -> tuple[object, ...]:
-    """Holds the slot of every array that has an entry for each sequence."""
-
-    def sizes(term: Term) -> tuple[Slot, ...]:
-        return term.arrays if term.values()[0] in _SIZED_MASKS else ()
-
-    given = spec.with_arrays(map(Slot, range(len(spec.arrays)))).fields()
-    layout, mask = given["layout"], given["mask"]
-    of_mask = () if mask is None else mask.fold(sizes, {"&": operator.add, "|": operator.add, "~": tuple})
-    return *(() if isinstance(layout, str) else layout.arrays), given["q_offset"], given["kv_offset"], *of_mask

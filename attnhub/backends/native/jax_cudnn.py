@@ -25,7 +25,7 @@ def bind_forward(problem: Problem) -> Forward:
 
 def bind_backward(problem: Problem) -> Backward:
     run = _bind(cudnn_backward, problem)
-    return lambda q, k, v, arrays, out, lse, dout, dlse: Gradients(*run(q, k, v, out, lse, dout))
+    return lambda q, k, v, arrays, out, lse, dout, dlse: Gradients._make((*run(q, k, v, out, lse, dout), None, ()))
 
 
 def _bind(kernel: Callable[..., list[Array]], problem: Problem) -> Callable[..., list[Array]]:

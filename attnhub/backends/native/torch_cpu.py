@@ -17,7 +17,7 @@ from attnhub.plugin import Backward, Forward, Gradients, Problem
 
 
 def bind_forward(problem: Problem) -> Forward:
-    causal, scale, turn = "causal" in problem.features, _scale(problem), turner(problem)
+    causal, scale, turn = "causal" in problem.features, problem.scale, turner(problem)
     with_lse = "lse" in problem.features
     working = getattr(torch, problem.lse.dtype if with_lse else problem.dtype)
 
@@ -30,7 +30,7 @@ def bind_forward(problem: Problem) -> Forward:
 
 
 def bind_backward(problem: Problem) -> Backward:
-    causal, scale, turn = "causal" in problem.features, _scale(problem), turner(problem)
+    causal, scale, turn = "causal" in problem.features, problem.scale, turner(problem)
 
     def backward(
         q: Tensor, k: Tensor, v: Tensor, arrays: Sequence[Tensor], out: Tensor, lse: Tensor, dout: Tensor, dlse: object
@@ -39,9 +39,3 @@ def bind_backward(problem: Problem) -> Backward:
         return Gradients(*(turn(x).to(q.dtype) for x in cpu_flash_backward(*inputs, lse, 0.0, causal, scale=scale)))
 
     return backward
-
-
-def _scale(problem: Problem) -> float:
-    """A positive scale must stay positive in the kernel's precision, since it multiplies the mask's -inf."""
-    least = torch.finfo(getattr(torch, problem.lse.dtype)).tiny
-    return max(problem.scale, least) if problem.scale > 0 else problem.scale
