@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 
 Layout = Literal["bshd", "bhsd", "packed"]
 Loss = Literal["out", "lse", "both"] | None
-View = Literal["transposed", "expanded", "scalar", "stepped", "shifted", "padded", "fused", "far"]
+View = Literal["transposed", "mirrored", "expanded", "scalar", "stepped", "shifted", "padded", "fused", "far"]
 
 LAYOUT_ARRAYS = ("lengths", "kv_lengths", "cu_seqlens", "cu_seqlens_k")
 
@@ -29,20 +29,65 @@ class Record:
 
 @dataclass(frozen=True, repr=False)
 class Array(Record):
-    """An array in a spec: 0-d for a bare number, else `values`, each `repeats` times, cut into `rows` if given."""
+    """An array in a spec: 0-d for a bare number, else `values`, each `repeats` times, in `rows` or a `shape`."""
 
     values: float | tuple[float, ...]
     dtype: str = "int32"
     repeats: tuple[int, ...] | None = None
     rows: int | None = None
+    shape: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, repr=False)
-class Mask:
-    """A function of `attnhub.masks`, or one of "&", "|" and "~", with its positional arguments."""
+class Noise(Record):
+    """An array in a spec, drawn evenly from [low, high).
+
+    Each square of `patch` entries a side on the last two axes is then left so, or set to one of `fills`.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    low: int = -3
+    high: int = 3
+    fills: tuple[float, ...] = ()
+    patch: int = 1
+    seed: int = 0
+
+
+@dataclass(frozen=True, repr=False)
+class Key(Record):
+    """`jax.random.key(seed)`."""
+
+    seed: int
+
+
+@dataclass(frozen=True, repr=False)
+class Dropout(Record):
+    rate: float
+    seed: Array | Key | int | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Term:
+    """A function of attnhub's with its positional arguments. That of "custom" is a name in `functions.py`."""
 
     kind: str
-    args: tuple[Mask | Array | int | None, ...] = ()
+    args: tuple[Mask | Argument, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__.lower()}({', '.join(map(repr, (self.kind, *self.args)))})"
+
+    def arrays(self, path: str) -> Iterator[tuple[str, Array | Noise]]:
+        """Every array in the tree, named by the argument positions that lead to it."""
+        for position, arg in enumerate(self.args):
+            if isinstance(arg, Mask):
+                yield from arg.arrays(f"{path}.{position}")
+            elif isinstance(arg, Array | Noise):
+                yield f"{path}.{position}", arg
+
+
+class Mask(Term):
+    """A function of `attnhub.masks`, or one of "&", "|" and "~"."""
 
     def __and__(self, other: Mask) -> Mask:
         return Mask("&", (self, other))
@@ -56,21 +101,22 @@ class Mask:
     def __repr__(self) -> str:
         if self.kind == "~":
             return f"~{self.args[0]!r}"
-        if self.kind in ("&", "|"):
-            return f"({self.args[0]!r} {self.kind} {self.args[1]!r})"
-        return f"mask({', '.join(map(repr, (self.kind, *self.args)))})"
-
-    def arrays(self, path: str = "mask") -> Iterator[tuple[str, Array]]:
-        """Every array in the tree, named by the argument positions that lead to it."""
-        for position, arg in enumerate(self.args):
-            if isinstance(arg, Mask):
-                yield from arg.arrays(f"{path}.{position}")
-            elif isinstance(arg, Array):
-                yield f"{path}.{position}", arg
+        return f"({self.args[0]!r} {self.kind} {self.args[1]!r})" if self.kind in ("&", "|") else super().__repr__()
 
 
-def mask(kind: str, *args: Array | int | None) -> Mask:
+class Score(Term):
+    """A function of `attnhub.scores`."""
+
+
+Argument = Array | Noise | str | float | tuple[int, ...] | None
+
+
+def mask(kind: str, *args: Argument) -> Mask:
     return Mask(kind, args)
+
+
+def score(kind: str, *args: Argument) -> Score:
+    return Score(kind, args)
 
 
 @dataclass(frozen=True, repr=False)
@@ -109,6 +155,7 @@ class Call(Record):
     sq: int
     sk: int
     b: int = 1
+    batch: tuple[int, ...] | None = None  # leading axes that hold the b sequences, if other than one
     hk: int = 1
     group: int = 1
     d: int = 64
@@ -129,17 +176,25 @@ class Call(Record):
     scale: float | None = None
     softcap: float | None = None
     sinks: Array | None = None
+    score: Score | None = None
+    bias: Array | Noise | None = None
+    dropout: Dropout | None = None
     out_dtype: str | None = None
     deterministic: bool = False
 
     values: Normal | Ramp | OneHot = Normal()
     unused: str = "nan"  # what storage outside every sequence holds, as `float` reads it
     loss: Loss = "out"  # which results receive a cotangent; None asks for out alone, as inference does
+    frozen: bool = False  # the score's arrays and the bias get no gradients
     views: tuple[tuple[str, View], ...] = ()  # how named arrays lie in memory, where the framework has strides
 
     @property
     def hq(self) -> int:
         return self.hk * self.group
+
+    @property
+    def batch_axes(self) -> tuple[int, ...]:
+        return (self.b,) if self.batch is None else self.batch
 
     @property
     def value_size(self) -> int:
@@ -161,23 +216,36 @@ class Call(Record):
     def multiplier(self) -> float:
         return 1 / math.sqrt(self.d) if self.scale is None else self.scale
 
-    def spec_arrays(self) -> dict[str, Array]:
+    def spec_arrays(self) -> dict[str, Array | Noise]:
         """The arrays that the spec holds, by name."""
-        arrays = dict(self.mask.arrays()) if self.mask else {}
+        arrays: dict[str, Array | Noise] = {}
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if isinstance(value, Array):
+            if isinstance(value, Array | Noise):
                 arrays[field.name] = value
+            elif isinstance(value, Term):
+                arrays.update(value.arrays(field.name))
+            elif isinstance(value, Dropout) and isinstance(value.seed, Array):
+                arrays["seed"] = value.seed
             elif field.name in LAYOUT_ARRAYS and value is not None:
                 arrays[field.name] = Array(value, self.index_dtype)
         return arrays
+
+    def learned(self) -> dict[str, Array | Noise]:
+        """The arrays whose gradients are taken besides those of q, k, v and sinks: the score's, then the bias."""
+        arrays = {} if self.frozen else self.spec_arrays()
+        return {name: x for name, x in arrays.items() if name.startswith(("score", "bias")) and "float" in x.dtype}
 
     def structure(self) -> tuple[object, ...]:
         """What kernels are compiled for: everything but sizes that vary at run time, numbers and contents."""
         arrays = tuple((name, array.dtype) for name, array in self.spec_arrays().items())
         features = (self.align == "end", bool(self.softcap), self.result_dtype, self.deterministic, self.has_dlse)
-        return (self.dtype, self.d, self.value_size, self.group, _outline(self.mask), arrays, features)
+        spread = tuple(size == 1 for size in self.bias.shape or ()) if self.bias else None
+        terms = (_outline(self.mask), _outline(self.score), spread, self.frozen, bool(self.dropout))
+        return (self.dtype, self.d, self.value_size, self.group, terms, arrays, features)
 
 
-def _outline(node: Mask | Array | int | None) -> object:
-    return (node.kind, *map(_outline, node.args)) if isinstance(node, Mask) else type(node).__name__
+def _outline(node: object) -> object:
+    if not isinstance(node, Term):
+        return node if isinstance(node, str) else len(node) if isinstance(node, tuple) else type(node).__name__
+    return node.kind, *map(_outline, node.args)

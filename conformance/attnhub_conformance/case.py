@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from attnhub_conformance.call import Call, Record
+from attnhub_conformance.call import Call, Normal, Record
 
 FRAMEWORKS = ("torch", "jax")
 TIERS = ("core", "quick", "full")
@@ -20,6 +20,7 @@ Scenario = Literal[
     "isolated",
     "mixed_dtypes",
     "autocast",
+    "drawn_seed",
     "eager",
     "spec_argument",
     "side_stream",
@@ -55,12 +56,14 @@ class Case(Record):
     def within(self, tier: str, framework: str) -> Case | None:
         """The part of the case that a tier runs, if any.
 
-        JAX compiles every shape anew, so of calls that stand alone it makes the first in the core tier, and the first
-        and last in the quick tier.
+        JAX compiles every shape anew, so of calls that stand alone it makes the first in the core tier, and the last
+        in the quick tier. In the core tier it leaves pictures and worked examples to torch.
         """
         if framework not in self.frameworks or (self.full_only and tier != "full"):
             return None
         calls = self.calls[: self.core] if tier == "core" else self.calls
         if framework == "jax" and tier != "full" and self.scenario != "same_bits":
-            calls = calls[:1] if tier == "core" else calls[:1] + calls[1:][-1:]
+            calls = calls[:1] if tier == "core" else calls[-1:]
+            if tier == "core" and self.scenario == "match":
+                calls = tuple(call for call in calls if isinstance(call.values, Normal))
         return self.but(calls=calls) if calls else None

@@ -3,7 +3,8 @@
 import dataclasses
 
 import attnhub
-from attnhub.plugin import Feature, reasons_against
+from attnhub.plugin import Problem, reasons_against
+from attnhub.spec.check import for_backward
 from attnhub_conformance.call import Call
 from attnhub_conformance.drivers.base import Arrays, Form
 from attnhub_conformance.specs import build_spec
@@ -22,10 +23,10 @@ class Declared:
         spec, capabilities = build_spec(call, arrays), attnhub.backends()[backend]
         problem = attnhub.explain(spec, arrays["q"], arrays["k"], arrays["v"], backend=backend).problem
 
-        def covers(*more: Feature, backward: bool = False) -> bool:
-            dout = problem.out if backward else None
-            asked = dataclasses.replace(problem, features=problem.features.union(more), dout=dout)
+        def covers(asked: Problem) -> bool:
             return not isinstance(capabilities, str) and not reasons_against(capabilities, asked)
 
-        self.backward = covers("lse_gradient", backward=True) if call.has_dlse else covers(backward=True)
-        self.forms = {Form.GRADIENTS: covers("lse") and self.backward, Form.LSE: covers("lse"), Form.OUT: covers()}
+        learned = () if call.frozen else problem.differentiable
+        self.backward = covers(for_backward(problem, dlse=call.has_dlse, differentiated=learned))
+        lse = covers(dataclasses.replace(problem, features=problem.features | {"lse"}))
+        self.forms = {Form.GRADIENTS: lse and self.backward, Form.LSE: lse, Form.OUT: covers(problem)}

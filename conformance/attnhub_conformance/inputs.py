@@ -2,18 +2,11 @@
 
 import numpy as np
 
-from attnhub_conformance.call import Array, Call, Normal, Ramp
-from attnhub_conformance.dtypes import FORMATS, Floats, Stored, Values, rounded
+from attnhub_conformance.arrays import contents
+from attnhub_conformance.call import Call, Normal, Ramp
+from attnhub_conformance.dtypes import Floats, Stored, Values, rounded
+from attnhub_conformance.grid import Grid
 from attnhub_conformance.sequences import batches, laid_out, row_count
-
-
-def contents(array: Array) -> Values:
-    values = np.array(array.values)
-    if array.repeats is not None:
-        values = np.repeat(values, array.repeats)
-    if array.rows is not None:
-        values = values.reshape(array.rows, values.size // array.rows)
-    return rounded(values, array.dtype) if array.dtype in FORMATS else values.astype(array.dtype)
 
 
 def token_rows(call: Call) -> dict[str, Stored]:
@@ -64,4 +57,11 @@ def _fill(call: Call, rows: dict[str, Floats], j: Values) -> None:
 def inputs(call: Call) -> dict[str, Stored]:
     """Every array of the call, its spec's too, in the shape that a user would pass."""
     arrays = {name: Stored(laid_out(call, name, rows), dtype) for name, (rows, dtype) in token_rows(call).items()}
-    return arrays | {name: Stored(contents(array), array.dtype) for name, array in call.spec_arrays().items()}
+    arrays |= {name: Stored(contents(array), array.dtype) for name, array in call.spec_arrays().items()}
+    if call.bias:
+        unused = np.ones(arrays["bias"].values.shape, bool)
+        for grid in (Grid(call, batch) for batch in batches(call)):
+            (site,) = grid.per_pair(call.bias).slopes
+            unused.put(np.broadcast_to(site.places, grid.shape), False)
+        arrays["bias"].values[unused] = float(call.unused)
+    return arrays

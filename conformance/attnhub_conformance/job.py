@@ -18,6 +18,10 @@ from attnhub_conformance.trial import Trial
 
 Status = Literal["passed", "refused", "skipped", "failed", "crashed", "unfinished"]
 
+# XLA would spend far longer on optimising a case, and on compiling and timing its matmuls, than the case takes.
+_XLA_ON_A_CPU = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+_XLA_ON_A_GPU = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
+
 
 @dataclass(frozen=True)
 class Job:
@@ -53,9 +57,9 @@ def environment(device: str) -> Iterator[None]:
     """Sets the variables that jobs run with, unless the user has set them."""
     wanted = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     if device == "cpu":
-        wanted |= {"ATTNHUB_INTERPRET": "1", "JAX_PLATFORMS": "cpu"}
-    else:  # Workers share the card, and XLA would spend longer timing each matmul than the case takes.
-        wanted |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
+        wanted |= {"ATTNHUB_INTERPRET": "1", "JAX_PLATFORMS": "cpu", "XLA_FLAGS": _XLA_ON_A_CPU}
+    else:  # Workers share the card.
+        wanted |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_FLAGS": _XLA_ON_A_GPU}
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(added)
     try:

@@ -1,12 +1,15 @@
 """Attention and its gradients in float64, straight from the contract's formula. Nothing here comes from attnhub."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
+from attnhub_conformance.arithmetic import Bounded, Ops, Site
+from attnhub_conformance.arrays import contents
 from attnhub_conformance.call import Call
 from attnhub_conformance.dtypes import Floats, Stored, Values
-from attnhub_conformance.inputs import contents
+from attnhub_conformance.grid import Grid
+from attnhub_conformance.scoring import CAPPED, dropout_factors, scored
 from attnhub_conformance.sequences import Batch
 from attnhub_conformance.visibility import visible
 
@@ -34,7 +37,10 @@ class Attention:
         x = self.scale * (self.q @ transposed(self.k))
         self.tanh = np.tanh(x / call.softcap) if call.softcap else np.zeros(())
         self.s = call.softcap * self.tanh if call.softcap else x
-        kept = np.where(visible(call, batch), self.s, -np.inf)
+        self.grid = Grid(call, batch)
+        self.score = scored(self.grid, Bounded.exact(self.s), Ops())
+        kept = np.where(visible(self.grid), self.score.number.value, -np.inf)
+        self.seen, self.dropout = kept != -np.inf, dropout_factors(self.grid)
         sink = np.array(-np.inf) if call.sinks is None else contents(call.sinks)[:, None, None]
         top = np.maximum(kept.max(-1, keepdims=True, initial=-np.inf), sink)
         empty = top == -np.inf
@@ -43,16 +49,33 @@ class Attention:
         z = np.where(empty, 1.0, row_sums(exp_s) + exp_sink)
         self.w, self.w_sink, self.lse = exp_s / z, exp_sink / z, top + np.log(z)
 
+    def slopes(self, given: Mapping[Hashable, Bounded]) -> dict[Hashable, Bounded]:
+        """A score's derivatives, with 0 for any that is absent and wherever the key is hidden."""
+        nothing = Bounded.exact(0)
+        return {name: slope.where(self.seen, nothing) for name, slope in ({CAPPED: nothing} | dict(given)).items()}
+
+    def scattered(self, by_site: Mapping[Hashable, Floats]) -> dict[str, Floats]:
+        """For each learned array, the sums of what belongs to each of its entries."""
+        sums = {f"d{name}": np.zeros(contents(array).shape) for name, array in self.grid.call.learned().items()}
+        for site, terms in by_site.items():
+            if isinstance(site, Site) and (total := sums.get(f"d{site.array}")) is not None:
+                places = np.broadcast_to(site.places, terms.shape).ravel()
+                total += np.bincount(places, terms.ravel(), total.size).reshape(total.shape)
+        return sums
+
     def results(self) -> dict[str, Floats]:
         """Gradients of keys are per query head here, and those of sinks per query."""
-        out = self.w @ self.v
+        dropped = self.w * self.dropout
+        out = dropped @ self.v
         delta = row_sums(self.dout * out) - self.dlse
-        dx = self.scale * self.w * (self.dout @ transposed(self.v) - delta) * (1 - self.tanh**2)
+        ds = self.w * (self.dropout * (self.dout @ transposed(self.v)) - delta)
+        pulled = {name: ds * slope.value for name, slope in self.slopes(self.score.slopes).items()}
+        dx = self.scale * pulled[CAPPED] * (1 - self.tanh**2)
         return {
             "out": out,
             "lse": self.lse,
             "dq": dx @ self.k,
             "dk": transposed(dx) @ self.q,
-            "dv": transposed(self.w) @ self.dout,
+            "dv": transposed(dropped) @ self.dout,
             "dsinks": -self.w_sink * delta,
-        }
+        } | self.scattered(pulled)

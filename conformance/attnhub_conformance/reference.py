@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from attnhub_conformance.arrays import contents
 from attnhub_conformance.call import Call
 from attnhub_conformance.dtypes import Floats
 from attnhub_conformance.inputs import token_rows
@@ -26,8 +27,9 @@ def reference(call: Call) -> Mapping[str, Expected]:
     like = {"out": rows["dout"], "lse": rows["dlse"], "dq": rows["q"], "dk": rows["k"], "dv": rows["v"]}
     expected = {name: Expected(np.zeros_like(x), np.zeros_like(x), dtype) for name, (x, dtype) in like.items()}
     expected["lse"].values[:] = -np.inf
-    if call.sinks:
-        expected["dsinks"] = Expected(np.zeros(call.hq), np.zeros(call.hq), call.sinks.dtype)
+    for name, array in (({"sinks": call.sinks} if call.sinks else {}) | call.learned()).items():
+        shape = contents(array).shape
+        expected[f"d{name}"] = Expected(np.zeros(shape), np.zeros(shape), array.dtype)
 
     parts = [(batch, Attention(call, batch, rows)) for batch in batches(call)]
     f = logit_error(call, (part for _, part in parts))
@@ -43,6 +45,9 @@ def reference(call: Call) -> Mapping[str, Expected]:
 
 
 def _scatter(call: Call, batch: Batch, name: str, part: Floats, rows: Floats) -> None:
+    if name.removeprefix("d") in call.learned():
+        rows += part
+        return
     by_token = part.swapaxes(1, 2)  # [n, tokens, hq, columns]
     if name == "dsinks":
         rows += by_token.sum((0, 1, 3))

@@ -5,8 +5,8 @@ import fnmatch
 import importlib.util
 from dataclasses import dataclass
 
-from attnhub_conformance.case import FRAMEWORKS, TIERS
-from attnhub_conformance.cases import all_cases
+from attnhub_conformance.case import FRAMEWORKS, TIERS, Case
+from attnhub_conformance.cases import GROUPS, all_cases
 from attnhub_conformance.declared import available_backends, why_unavailable
 from attnhub_conformance.drivers import load_driver
 from attnhub_conformance.drivers.base import Unavailable
@@ -32,8 +32,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--backend", action="append", metavar="NAME", help="may be repeated; default: every available one")
     add("--framework", action="append", choices=FRAMEWORKS, help="may be repeated; default: every installed one")
     add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
-    add("--tier", choices=TIERS, help="each holds the one before; default: core on a CPU, quick on a GPU")
-    add("-k", "--case", action="append", metavar="PATTERN", help="a feature, a case's name or a glob; may be repeated")
+    add("--tier", choices=TIERS, help="default: core on a CPU, quick on a GPU")
+    add("-k", "--case", action="append", metavar="PATTERN", help="a group, feature, case or glob; may be repeated")
     add("--timeout", type=seconds, default=600.0, metavar="SECONDS", help="for one case; default: 600")
 
 
@@ -53,7 +53,7 @@ def select(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Sele
     tier = options.tier or ("core" if device == "cpu" else "quick")
     cases = list(all_cases(tier))
     if options.case:
-        matches = {p: [c for c in cases if p == c.feature or fnmatch.fnmatchcase(c.name, p)] for p in options.case}
+        matches = {p: [case for case in cases if _matches(case, p)] for p in options.case}
         for pattern in (pattern for pattern, found in matches.items() if not found):
             features = ", ".join(sorted({case.feature for case in cases}))
             parser.error(f"no case matches {pattern!r}. The features are {features}; --list names the cases")
@@ -69,6 +69,10 @@ def select(parser: argparse.ArgumentParser, options: argparse.Namespace) -> Sele
     if not jobs:
         parser.error(f"none of the chosen cases runs from {' or '.join(frameworks)} on {device} in the {tier} tier")
     return Selection(jobs, device, tier, [*(options.backend or ()), *(options.framework or ())])
+
+
+def _matches(case: Case, pattern: str) -> bool:
+    return case.feature in GROUPS.get(pattern, (pattern,)) or fnmatch.fnmatchcase(case.name, pattern)
 
 
 def _has_gpu(framework: str) -> bool:

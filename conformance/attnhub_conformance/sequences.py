@@ -48,10 +48,11 @@ def row_count(call: Call, size: int) -> int:
 
 def laid_out(call: Call, name: str, rows: Values) -> Values:
     """Rows of tokens, in the shape that the array `name` has in the call's layout."""
-    if name.endswith("sinks"):
+    if name.removeprefix("d") not in ("q", "k", "v", "out", "lse"):  # one of the spec's arrays
         return rows
     per_head = name.endswith("lse")
     if call.layout == "packed":
         return rows.T if per_head else rows
     dense = rows.reshape(call.b, call.sk if name in ("k", "v", "dk", "dv") else call.sq, *rows.shape[1:])
-    return dense.swapaxes(1, 2) if per_head or call.layout == "bhsd" else dense
+    dense = dense.swapaxes(1, 2) if per_head or call.layout == "bhsd" else dense
+    return dense.reshape(*call.batch_axes, *dense.shape[1:])

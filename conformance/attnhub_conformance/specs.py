@@ -1,11 +1,13 @@
 """Turns a Call into the Spec that a user would write."""
 
+import functools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import attnhub
-from attnhub_conformance.call import LAYOUT_ARRAYS, Call, Mask
+from attnhub_conformance.call import LAYOUT_ARRAYS, Call, Dropout, Key, Mask, Term
+from attnhub_conformance.functions import FUNCTIONS
 
 _OPERATORS: dict[str, Callable[..., Any]] = {"&": operator.and_, "|": operator.or_, "~": operator.invert}
 
@@ -18,20 +20,34 @@ def build_spec(call: Call, arrays: Mapping[str, Any]) -> attnhub.Spec:
         layout = attnhub.Packed(**given) if call.layout == "packed" else attnhub.Dense(call.layout, **given)
     return attnhub.Spec(
         layout=layout,
-        mask=None if call.mask is None else _build_mask(call.mask, arrays, "mask"),
+        mask=_build(call.mask, arrays, "mask"),
         align=call.align,
         q_offset=arrays.get("q_offset", call.q_offset),
         kv_offset=arrays.get("kv_offset", call.kv_offset),
         scale=call.scale,
         softcap=call.softcap,
         sinks=arrays.get("sinks"),
+        score=_build(call.score, arrays, "score"),
+        bias=arrays.get("bias"),
+        dropout=attnhub.Dropout(call.dropout.rate, _seed(call.dropout, arrays)) if call.dropout else None,
         out_dtype=call.out_dtype,
         deterministic=call.deterministic,
     )
 
 
-def _build_mask(node: Any, arrays: Mapping[str, Any], path: str) -> Any:
-    if not isinstance(node, Mask):
+def _seed(dropout: Dropout, arrays: Mapping[str, Any]) -> Any:
+    if isinstance(dropout.seed, Key):
+        import jax
+
+        return jax.random.key(dropout.seed.seed)
+    return arrays.get("seed", dropout.seed)
+
+
+def _build(node: Any, arrays: Mapping[str, Any], path: str) -> Any:
+    if isinstance(node, str):
+        return functools.partial(FUNCTIONS[node], attnhub.ops)
+    if not isinstance(node, Term):
         return arrays.get(path, node)
-    args = [_build_mask(arg, arrays, f"{path}.{position}") for position, arg in enumerate(node.args)]
-    return (_OPERATORS.get(node.kind) or getattr(attnhub.masks, node.kind))(*args)
+    args = [_build(arg, arrays, f"{path}.{position}") for position, arg in enumerate(node.args)]
+    module = attnhub.masks if isinstance(node, Mask) else attnhub.scores
+    return (_OPERATORS.get(node.kind) or getattr(module, node.kind))(*args)

@@ -5,37 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from attnhub_conformance.call import Array, Call, Mask
+from attnhub_conformance.arithmetic import Ops
+from attnhub_conformance.arrays import contents
+from attnhub_conformance.call import Array, Mask, Noise
 from attnhub_conformance.dtypes import Values
-from attnhub_conformance.inputs import contents
-from attnhub_conformance.sequences import Batch
-
-
-class Grid:
-    """Indices (i, j) and positions (p, r) of a batch's queries and keys, broadcasting to `[n, queries, keys]`."""
-
-    def __init__(self, call: Call, batch: Batch) -> None:
-        self.batch = batch
-        self.q_length, self.k_length = batch.q_rows.shape[1], batch.k_rows.shape[1]
-        self.i, self.j = np.arange(self.q_length)[:, None], np.arange(self.k_length)
-        self.q_offset = self.per_sequence(call.q_offset or 0)
-        self.p = self.i + (self.k_length - self.q_length if call.align == "end" else self.q_offset)
-        self.r = self.j + self.per_sequence(call.kv_offset or 0)
-
-    def per_sequence(self, number: Array | int) -> Values:
-        values = np.asarray(contents(number) if isinstance(number, Array) else number, np.int64)
-        return values[self.batch.numbers, None, None] if values.ndim else values
-
-    def per_query(self, array: Array) -> Values:
-        return _per_token(array, self.batch.q_rows)[:, :, None]
-
-    def per_key(self, array: Array) -> Values:
-        return _per_token(array, self.batch.k_rows)[:, None, :]
-
-
-def _per_token(array: Array, rows: Values) -> Values:
-    # `[b, s]` and `[total]` have an entry for each row; wrapping gives every sequence the same `[s]`.
-    return np.take(contents(array), rows, mode="wrap")
+from attnhub_conformance.grid import Grid
 
 
 def _window(grid: Grid, left: int | None = None, right: int | None = None) -> Any:
@@ -47,6 +21,25 @@ def _window(grid: Grid, left: int | None = None, right: int | None = None) -> An
 def _compressed(grid: Grid, block: int | None = None, stride: int | None = None) -> Any:
     block = grid.q_length // max(grid.k_length, 1) if block is None else block
     return grid.j * (stride or block) + block - 1 <= grid.i + grid.q_offset
+
+
+def _neighborhood(grid: Grid, sizes: Any, radius: Any) -> Any:
+    sizes = np.atleast_1d(sizes)
+    query, key = (np.stack(np.unravel_index(at % sizes.prod(), sizes), -1) for at in (grid.p, grid.r))
+    on_the_grid = (grid.p // sizes.prod() == 0) & (grid.r // sizes.prod() == 0)
+    return on_the_grid & (np.abs(query - key) <= radius).all(-1)
+
+
+def _blocks(grid: Grid, keep: Array | Noise, size: Any) -> Any:
+    q_size, k_size = np.broadcast_to(size, 2)
+    heads = [grid.h * count // grid.call.hq for count in contents(keep).shape[-3:-2]]
+    return grid.read(keep, *heads, grid.i // q_size, grid.j // k_size)
+
+
+def _selected(grid: Grid, indices: Array | Noise, block: int) -> Any:
+    places = range(contents(indices).shape[-1])
+    listed = [grid.read(indices, grid.h // grid.call.group, grid.q_start + grid.i, n) for n in places]
+    return np.any([each == grid.j // block for each in listed], 0)
 
 
 FORMULAS: dict[str, Callable[..., Any]] = {
@@ -61,6 +54,11 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "segments": lambda grid, ids, kv_ids=None: grid.per_query(ids) == grid.per_key(kv_ids or ids),
     "key_padding": lambda grid, keep: grid.per_key(keep) != 0,
     "compressed": _compressed,
+    "neighborhood": _neighborhood,
+    "blocks": _blocks,
+    "selected": _selected,
+    "array": Grid.per_pair,
+    "custom": lambda grid, name, *data: grid.custom(Ops(), name, data),
 }
 
 
@@ -68,8 +66,6 @@ def _keeps(grid: Grid, mask: Mask) -> Values:
     return np.asarray(FORMULAS[mask.kind](grid, *mask.args))
 
 
-def visible(call: Call, batch: Batch) -> Values:
-    """Booleans that broadcast to `[n, heads, queries, keys]`."""
-    grid = Grid(call, batch)
-    keep = True if call.mask is None else _keeps(grid, call.mask)
-    return np.broadcast_to(keep, (len(batch.numbers), grid.q_length, grid.k_length))[:, None]
+def visible(grid: Grid) -> Values:
+    """Booleans of the grid's shape."""
+    return np.broadcast_to(True if grid.call.mask is None else _keeps(grid, grid.call.mask), grid.shape)

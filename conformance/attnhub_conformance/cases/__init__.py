@@ -3,9 +3,10 @@
 import importlib.util
 
 from attnhub_conformance.case import Case
-from attnhub_conformance.cases import faults, features, pictures, runtime
+from attnhub_conformance.cases import faults, features, flexible_masks, pictures, runtime, scores
 
-WRITTEN = (*faults.CASES, *pictures.CASES, *features.CASES, *runtime.CASES)
+WRITTEN = (*faults.CASES, *pictures.CASES, *features.CASES, *flexible_masks.CASES, *scores.CASES, *runtime.CASES)
+GROUPS = {"flexible": {case.feature for case in (*flexible_masks.CASES, *scores.CASES)}}  # features, for `-k`
 CAN_DRAW = importlib.util.find_spec("hypothesis") is not None
 
 

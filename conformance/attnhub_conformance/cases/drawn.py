@@ -6,9 +6,10 @@ import operator
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 
-from attnhub_conformance.call import Array, Call, Mask, Normal, mask
+from attnhub_conformance.call import Array, Call, Dropout, Mask, Noise, Normal, mask, score
 from attnhub_conformance.case import Case
 from attnhub_conformance.cases.parts import CAUSAL, packed, sinks
+from attnhub_conformance.grid import Grid
 from attnhub_conformance.sequences import batches
 from attnhub_conformance.visibility import visible
 
@@ -33,6 +34,38 @@ def _per_token(draw: st.DrawFn, call: Call, tokens: int, top: int, dtype: str) -
     return Array(values, dtype, tuple(map(operator.sub, edges[1:], edges)), rows)
 
 
+@st.composite
+def _flexible_masks(draw: st.DrawFn, call: Call, b: int, reach: int) -> Mask:
+    size, step, seed = draw(st.integers(1, reach)), draw(st.integers(2, 5)), draw(st.integers(0, 9))
+    rows, columns = -(-call.sq // size), -(-call.sk // size)
+    batch = () if call.layout == "packed" else (b,)
+    choices = [
+        mask("custom", "dilated", size, step),
+        mask("neighborhood", (size, step), (step, 1)),
+        mask("selected", Noise((*batch, call.hk, call.sq, step), "int32", -1, columns, seed=seed), size),
+    ]
+    if batch:
+        choices.append(mask("blocks", Noise((b, call.hk, rows, columns), "bool", 0, 2, seed=seed), size))
+        choices.append(mask("array", Noise(draw(_broadcast(call)), "bool", 0, 2, (0, 1), size, seed)))
+    return draw(st.sampled_from(choices))
+
+
+def _broadcast(call: Call) -> st.SearchStrategy[tuple[int, ...]]:
+    return st.tuples(*(st.sampled_from([size, 1]) for size in (call.b, call.hq, call.sq, call.sk)))
+
+
+@st.composite
+def _scored(draw: st.DrawFn, call: Call) -> Call:
+    alibi, t5 = score("alibi", Noise((call.hq,), low=0, high=1)), score("custom", "t5", Noise((16, call.hq)))
+    call = call.but(
+        score=draw(st.sampled_from([None, None, alibi, t5])),
+        dropout=draw(st.sampled_from([None, None, None, Dropout(0.25, 7)])),
+    )
+    if call.layout == "packed" or not draw(st.booleans()):
+        return call
+    return call.but(bias=Noise(draw(_broadcast(call)), draw(st.sampled_from([call.dtype, "float32"]))))
+
+
 def _masks(call: Call, b: int) -> st.SearchStrategy[Mask]:
     reach = max(call.sq, call.sk) // (b if call.layout == "packed" else 1) + 1
     side = st.integers(0, reach) | st.none()
@@ -46,6 +79,7 @@ def _masks(call: Call, b: int) -> st.SearchStrategy[Mask]:
     )
     if call.q_offset is not None:
         leaves |= st.builds(mask, st.just("compressed"), st.integers(1, 8), st.none() | st.integers(1, 8))
+    leaves |= _flexible_masks(call, b, reach)
     terms = st.one_of(leaves, leaves, leaves.map(operator.invert))
     join = st.sampled_from([operator.and_, operator.or_])
     return st.builds(
@@ -83,6 +117,7 @@ def calls(draw: st.DrawFn, lengths: tuple[int, ...]) -> Call:
     else:
         offset = _per_sequence(b, -9, max(lengths) // 2)
         call = call.but(q_offset=draw(offset), kv_offset=draw(st.none() | offset))
+    call = draw(_scored(call))
     return call.but(mask=draw(_masks(call, b)), sinks=draw(st.none() | st.just(sinks(call.hq))))
 
 
@@ -96,7 +131,7 @@ def _draw(number: int) -> Call:
     )
     @given(calls(SMALL if number < COUNTS["core"] else LARGE))
     def collect(call: Call) -> None:
-        shown = [visible(call, batch) for batch in batches(call)]
+        shown = [visible(Grid(call, batch)) for batch in batches(call)]
         assume(sum(keep.sum() for keep in shown) > 8 and not all(keep.all() for keep in shown))
         drawn.append(call)
 

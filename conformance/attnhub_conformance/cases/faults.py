@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from attnhub_conformance.call import Array, Call, Normal, Ramp, View, mask
+from attnhub_conformance.call import Array, Call, Mask, Normal, Ramp, View, mask
 from attnhub_conformance.case import Case
 from attnhub_conformance.cases.parts import CAUSAL, TORCH, packed, runs
 
@@ -63,6 +63,11 @@ def _static_cache(sq: int, q_offset: int) -> Call:
     return Call(sq, 8, mask=CAUSAL & keep, q_offset=Array(q_offset), values=slots)
 
 
+def _shows(*rows: Sequence[tuple[int, int]]) -> Mask:
+    """An array mask, each row given as (value, count) pairs."""
+    return mask("array", runs(*rows, dtype="bool"))
+
+
 _DOCUMENTS = CAUSAL & mask("segments", runs([(0, 2), (1, 3)]))
 _CACHE = ramp(1, 64, kv_lengths=(17,))
 _BY_HEAD = Call(1, 2, hk=2, group=7, values=Ramp(by_head=True))
@@ -89,6 +94,45 @@ _ROWS = (
             dv=[1, *[0] * 511, 1],
         ),
         core=1,
+    ),
+    _row(
+        "array.row_with_no_key_gives_zero",
+        known(ramp(2, mask=_shows([(1, 2)], [(0, 2)])), out=[1.5, 0], lse=[0.693147, -INF], dv=0.5, dq=0, dk=0),
+    ),
+    _row(
+        "array.leading_tiles_hidden",
+        known(ramp(2, 513, mask=_shows([(1, 1), (0, 512)], [(0, 512), (1, 1)])), out=[1, 513], lse=0),
+        core=1,
+    ),
+    _row(
+        "array.misaligned_rows_of_five",
+        known(ramp(4, 5, mask=_shows(*[[(1, 5)]] * 4), views=(("mask.0", "shifted"),)), out=3),
+        frameworks=TORCH,
+    ),
+    _row(
+        "bias.row_with_no_key_gives_zero",
+        *(
+            known(
+                ramp(2, bias=runs([(0, 2)], [(low, 2)], dtype="float32")),
+                out=[1.5, 0],
+                lse=[0.693147, -INF],
+                dv=0.5,
+                dbias=[-16, 16, 0, 0],
+            )
+            for low in (-1e9, -1e8, -INF, -3.4028234663852886e38)
+        ),
+    ),
+    _row(
+        "bias.leading_tiles_hidden",
+        known(
+            ramp(2, 513, bias=runs([(0, 1), (-1e9, 512)], [(-1e9, 512), (0, 1)], dtype="float32")), out=[1, 513], lse=0
+        ),
+        core=1,
+    ),
+    _row(
+        "bias.comes_after_the_softcap",
+        known(logits(0, 1, softcap=1.0, bias=Array((0, 4), "float32", rows=1)), out=1.991521, lse=4.770109),
+        full_only=True,
     ),
     _row(
         "causal.corner_when_lengths_differ",

@@ -4,39 +4,27 @@ The calls of a case differ only in what a kernel takes at run time, so a case co
 lengths it tries. Its first call is small enough for an interpreter.
 """
 
-from collections.abc import Callable
-from typing import Any
-
-from attnhub_conformance.call import Array, Call, Normal, mask
-from attnhub_conformance.case import Case
-from attnhub_conformance.cases.parts import CAUSAL, TORCH, packed, runs, sinks
-
-Shapes = tuple[tuple[int, int], ...]
+from attnhub_conformance.call import Array, Normal, mask
+from attnhub_conformance.cases.parts import (
+    BF16,
+    CAUSAL,
+    FEW,
+    FP16,
+    TORCH,
+    Shapes,
+    case,
+    packed,
+    ragged,
+    runs,
+    sinks,
+    sweep,
+)
 
 SQUARE: Shapes = tuple((n, n) for n in (67, 1, 16, 17, 63, 64, 65, 127, 128, 129, 256, 257, 515))
 OBLONG: Shapes = ((37, 70), (70, 37), (1, 129), (129, 1), (128, 255), (257, 128), (3, 4099), (2100, 5), (300, 645))
-FEW: Shapes = ((21, 70), (129, 127), (2, 2050), (128, 256), (260, 385))
 EDGES = (1, 127, 0, 128, 129, 15, 16, 17, 63, 64, 65, 257, 2, 0, 0, 3, 300)
 
-# The tolerance is loose on dq and dk unless logits are large, and blind to a narrow sum unless its terms agree in sign.
-SHARP, ONE_SIGNED = Normal(gain=5.0), Normal(gain=0.25, mean=3.0)
-
-BF16 = Call(0, 0, hk=2, dtype="bfloat16")
-FP16 = Call(0, 0, hk=2)
-
-
-def case(name: str, *calls: Call, **fields: Any) -> Case:
-    """Calls with the default contents each get a seed of their own, and every other one gets large logits."""
-    seeded = (
-        call.but(values=Normal(seed, gain=1.0 if seed % 2 else SHARP.gain)) if call.values == Normal() else call
-        for seed, call in enumerate(calls)
-    )
-    return Case(name, tuple(seeded), **fields)
-
-
-def sweep(name: str, call: Call | Callable[[int, int], Call], shapes: Shapes = FEW, **fields: Any) -> Case:
-    calls = ((call if isinstance(call, Call) else call(sq, sk)).but(sq=sq, sk=sk) for sq, sk in shapes)
-    return case(name, *calls, **fields)
+ONE_SIGNED = Normal(gain=0.25, mean=3.0)  # The tolerance is blind to a narrow sum unless its terms agree in sign.
 
 
 def _documents(s: int, dtype: str = "int32") -> Array:
@@ -49,10 +37,6 @@ def _holes(s: int, dtype: str = "bool") -> Array:
     """Three rows: padding on the left, a hole in the middle, and no key at all."""
     a, b = s // 3, 3 * s // 4
     return runs([(0, b), (1, s - b)], [(1, a), (0, b - a), (1, s - b)], [(0, s)], dtype=dtype)
-
-
-def _ragged(call: Call, sq: int, sk: int) -> Call:
-    return call.but(b=4, lengths=(sq, sq // 2, 0, min(sq, 3)), kv_lengths=(sk // 3, sk, sk - 1, 0))
 
 
 _PLAIN = (
@@ -159,7 +143,7 @@ _LAYOUTS = (
     sweep("lengths.of_a_cache", lambda sq, sk: FP16.but(b=3, hk=1, kv_lengths=(sk // 2, 0, sk)), core=0),
     sweep(
         "lengths.set_the_alignment",
-        lambda sq, sk: _ragged(BF16.but(hk=1, layout="bhsd", mask=CAUSAL, align="end", index_dtype="int64"), sq, sk),
+        lambda sq, sk: ragged(BF16.but(hk=1, layout="bhsd", mask=CAUSAL, align="end", index_dtype="int64"), sq, sk),
     ),
     case(
         "packed.tile_edges",
@@ -214,7 +198,7 @@ _SCORES = (
     sweep("sinks.per_head", FP16.but(b=2, sinks=sinks(2)), ((21, 70), (3, 0), *FEW[1:]), core=2),
     sweep(
         "sinks.with_empty_and_padding_rows",
-        lambda sq, sk: _ragged(
+        lambda sq, sk: ragged(
             BF16.but(group=2, sinks=sinks(4, "bfloat16"), mask=mask("sliding_window", 40), align="end", loss="both"),
             sq,
             sk,

@@ -1,12 +1,39 @@
 """Pieces that many cases are made of."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from attnhub_conformance.call import Array, Call, mask
+from attnhub_conformance.call import Array, Call, Normal, mask
+from attnhub_conformance.case import Case
+
+Shapes = tuple[tuple[int, int], ...]
 
 CAUSAL = mask("causal")
 TORCH = ("torch",)
+FEW: Shapes = ((21, 70), (129, 127), (2, 2050), (128, 256), (260, 385))
+SHARP = 5.0  # The tolerance is loose on dq and dk unless logits are large.
+
+BF16 = Call(0, 0, hk=2, dtype="bfloat16")
+FP16 = Call(0, 0, hk=2)
+
+
+def case(name: str, *calls: Call, **fields: Any) -> Case:
+    """Calls with the default contents each get a seed of their own, and every other one gets large logits."""
+    seeded = (
+        call.but(values=Normal(seed, gain=1.0 if seed % 2 else SHARP)) if call.values == Normal() else call
+        for seed, call in enumerate(calls)
+    )
+    return Case(name, tuple(seeded), **fields)
+
+
+def sweep(name: str, call: Call | Callable[[int, int], Call], shapes: Shapes = FEW, **fields: Any) -> Case:
+    calls = ((call if isinstance(call, Call) else call(sq, sk)).but(sq=sq, sk=sk) for sq, sk in shapes)
+    return case(name, *calls, **fields)
+
+
+def ragged(call: Call, sq: int, sk: int) -> Call:
+    return call.but(b=4, lengths=(sq, sq // 2, 0, min(sq, 3)), kv_lengths=(sk // 3, sk, sk - 1, 0))
 
 
 def offsets(lengths: Sequence[int]) -> tuple[int, ...]:
@@ -24,7 +51,7 @@ def packed(call: Call, queries: Sequence[int], keys: Sequence[int] | None = None
     )
 
 
-def runs(*rows: Sequence[tuple[int, int]], dtype: str = "int32") -> Array:
+def runs(*rows: Sequence[tuple[float, int]], dtype: str = "int32") -> Array:
     """A `[b, s]` array, each row given as (value, count) pairs."""
     values, repeats = zip(*itertools.chain(*rows), strict=True)
     return Array(values, dtype, repeats, len(rows))

@@ -52,6 +52,24 @@ PICTURES = {
         picture(mask("compressed"), "... #.. #.. ##. ##. ### ###"),
         picture(mask("compressed", 4, 2), "##... ###.. ###.. ####.", q_offset=6),
     ),
+    "neighborhood.picture": (
+        picture(mask("neighborhood", (2, 3), (0, 1)), "##.... ###... .##... ...##. ...### ....##"),
+        picture(
+            mask("neighborhood", (3, 3), (1, 1)),
+            "##.##.... ######... .##.##... ##.##.##. ######### .##.##.## ...##.##. ...###### ....##.##",
+        ),
+    ),
+    "blocks.picture": (
+        picture(
+            mask("blocks", Array((1, 0, 1, 0, 1, 0), "bool", shape=(1, 1, 2, 3)), (2, 3)), "###...# ###...# ...###."
+        ),
+    ),
+    "selected.picture": (
+        picture(mask("selected", Array((2, 0, -1, 1, -1, -1, 1, 1), shape=(1, 1, 4, 2)), 2), "##..# ..##. ..... ..##."),
+    ),
+    "array.picture": (picture(mask("array", Array((0, 1, 1, 1, 0, 0), "bool", rows=2)), ".## #.."),),
+    "dilated.picture": (picture(mask("custom", "dilated", 4, 2), "#.#.#... .#.#.#.. ..#.#.#. ...#.#.#", align="end"),),
+    "custom_mask.picture": (picture(mask("custom", "rounds_down"), ".###... #.###.. .#.###. ..#.###"),),
     "combined.picture": (
         picture(~mask("window", 1, 0) & (CAUSAL | mask("chunks", 3)), ".##... ..#... #..... ##..## ###..# ####.."),
     ),

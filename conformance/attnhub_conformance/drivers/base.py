@@ -66,4 +66,4 @@ def attend(spec: attnhub.Spec, arrays: Mapping[str, Any], backend: str, form: Fo
 def differentiated(call: Call) -> tuple[list[str], list[str]]:
     """The results that the loss reads, and the inputs whose gradients are taken."""
     results = [name for name in ("out", "lse") if call.loss in (name, "both")]
-    return results, ["q", "k", "v", "sinks"] if call.sinks else ["q", "k", "v"]
+    return results, ["q", "k", "v", *(["sinks"] if call.sinks else []), *call.learned()]

@@ -51,6 +51,8 @@ def viewed(tensor: torch.Tensor, view: View) -> torch.Tensor:
     if view == "transposed":  # swaps tokens and heads in storage
         axes = (1, 2) if tensor.ndim == 4 else (0, 1)
         return tensor.transpose(*axes).contiguous().transpose(*axes)
+    if view == "mirrored":  # swaps the last two axes in storage
+        return tensor.mT.contiguous().mT
     *outer, last = tensor.shape
     if view == "far":  # the third batch entry starts 2^31 elements in
         room = tensor.new_empty_strided(tensor.shape, (2**30, *tensor.stride()[1:]))

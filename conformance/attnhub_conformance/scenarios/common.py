@@ -72,6 +72,7 @@ class _Passes:
 
     def __init__(self, trial: Trial, call: Call, arrays: Arrays) -> None:
         self._trial, self._arrays, backend = trial, arrays, trial.backend
+        self._learned = [f"d{name}" for name in call.learned()]
         self._spec, self._dlse = build_spec(call, arrays), arrays["dlse"] if call.has_dlse else None
         self.declared = Declared(backend, call, arrays)
         self.residuals = trial.driver.bind(call, backend, Form.LSE)(arrays) if self.declared.forms[Form.LSE] else {}
@@ -84,8 +85,9 @@ class _Passes:
         given = self._arrays | residuals
         q, k, v, out, lse, dout = (given[name] for name in ("q", "k", "v", "out", "lse", "dout"))
         backend = self._trial.backend
-        gradients = attnhub.attention_backward(self._spec, q, k, v, out, lse, dout, self._dlse, backend=backend)
-        return self._trial.get({name: array for name, array in gradients._asdict().items() if array is not None})
+        *others, darrays = attnhub.attention_backward(self._spec, q, k, v, out, lse, dout, self._dlse, backend=backend)
+        gradients = zip(("dq", "dk", "dv", "dsinks", *self._learned), (*others, *darrays), strict=True)
+        return self._trial.get({name: array for name, array in gradients if array is not None})
 
 
 def _rejected(trial: Trial, call: Call, stored: dict[str, Stored], when: str) -> None:

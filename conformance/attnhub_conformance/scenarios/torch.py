@@ -3,11 +3,12 @@
 import torch
 
 from attnhub_conformance.case import Case
-from attnhub_conformance.compare import Nonconformance
+from attnhub_conformance.compare import Nonconformance, require_same_bits
 from attnhub_conformance.drivers.base import Form
 from attnhub_conformance.drivers.torch import TorchDriver
+from attnhub_conformance.dtypes import FORMATS
 from attnhub_conformance.inputs import inputs
-from attnhub_conformance.reference import reference
+from attnhub_conformance.reference import Expected, reference
 from attnhub_conformance.scenarios.common import with_wide_q_and_k
 from attnhub_conformance.trial import Trial
 
@@ -18,6 +19,28 @@ def autocast(trial: Trial, case: Case) -> None:
         expected = {k: x._replace(dtype="float32") if k in ("dq", "dk") else x for k, x in reference(call).items()}
         with torch.autocast("cuda" if trial.driver.gpus else "cpu", getattr(torch, call.dtype)):
             trial.match(call, with_wide_q_and_k(call), expected)
+
+
+def drawn_seed(trial: Trial, case: Case) -> None:
+    """Without a seed, dropout follows torch's generator, and the backward pass drops what the forward pass did.
+
+    The values are one-hot and dout is 1, so out holds the weights, and dv their sums over the queries.
+    """
+    for call in case.calls:
+        arrays = trial.put(call)
+        if not (form := trial.form(call, arrays)):
+            continue
+        function, runs = trial.driver.bind(call, trial.backend, form), []
+        with torch.random.fork_rng(range(min(trial.driver.gpus, 1))):
+            for _ in range(2):
+                torch.manual_seed(0)
+                runs += [trial.get(function(arrays)), trial.get(function(arrays))]
+        first, second, again, _ = runs
+        require_same_bits("out", again["out"], first["out"], "though torch's generator was set back")
+        if (first["out"].values == second["out"].values).all():
+            raise Nonconformance("two calls without a seed dropped the same weights")
+        sums = first["out"].values.sum(1)[:, None, :, : call.sk].swapaxes(1, 3).repeat(call.value_size, 3)
+        trial.judge(first, {"dv": Expected(sums, 4 * FORMATS[call.dtype].eps * sums, call.dtype)})
 
 
 def side_stream(trial: Trial, case: Case) -> None:
