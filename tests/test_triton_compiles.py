@@ -8,7 +8,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from attnhub import Dense, Packed, Spec, masks
+from attnhub import Dense, Dropout, Packed, Spec, masks, ops, scores
 from attnhub.backends.triton import configs, launcher
 from attnhub.frameworks.triton.compiler import compile_all
 from attnhub.frameworks.triton.entry import entries
@@ -35,7 +35,7 @@ def problem(arch, spec, *, d=64, d_v=None, dtype="bfloat16", b=4, sq=2048, sk=20
 def launches(forward, *, every_candidate):
     for p, program in (
         (forward, launcher.forward_program),
-        (for_backward(forward, dlse=True), launcher.backward_program),
+        (for_backward(forward, dlse=True, differentiated=forward.differentiable), launcher.backward_program),
     ):
         candidates = sorted(configs.candidates(p), key=lambda candidate: candidate.microseconds)
         for candidate in candidates if every_candidate else candidates[:1]:
@@ -71,6 +71,31 @@ def test_every_feature_compiles(arch):
     assert_fits(problem(arch, spec, d=72, d_v=46, hq=14, hk=2))
 
 
+def every_op(s, b, h, i, j, table, ids):
+    x = ops.sin(s) * ops.cos(s) + ops.log(ops.sqrt(abs(s) + 1)) / ops.exp(ops.tanh(s)) + table[(i - j) // 3, h % 5]
+    return ops.where((ids[j] ^ i | 1) & 7 == ops.to_int(ops.floor(i / 3)), ops.minimum(x, 2.5), ops.maximum(x, s))
+
+
+ARRAYS = {
+    "score": Spec(score=scores.custom(every_op, Shaped(32, 5, dtype="float32"), Shaped(2048, dtype="int64"))),
+    "bias": Spec(
+        bias=Shaped(1, 16, 2048, 2048, dtype="float32"),
+        mask=masks.array(Shaped(4, 1, 2048, 2048, dtype="bool")),
+        dropout=Dropout(0.1, Shaped(2)),
+    ),
+    "grid": Spec(mask=masks.neighborhood((32, 64), 3) & masks.blocks(Shaped(1, 4, 64, 64, dtype="bool"), 32)),
+    "lists": Spec(mask=masks.selected(Shaped(4, 4, 2048, 4), 64)),
+}
+
+
+@pytest.mark.parametrize(
+    ("arch", "kind"),
+    [*(("sm90", kind) for kind in ARRAYS), ("sm80", "grid"), ("sm100", "bias"), ("sm120", "bias"), ("gfx942", "score")],
+)
+def test_masks_and_scores_with_arrays_compile(arch, kind):
+    assert_fits(problem(arch, ARRAYS[kind], d=128))
+
+
 @pytest.mark.parametrize("arch", DEVICES)
 @pytest.mark.parametrize(("sq", "sk", "merge"), [(1, 32768, "combine"), (32768, 64, "add_splits")])
 def test_split_walks_compile(arch, sq, sk, merge):
@@ -82,7 +107,7 @@ def test_split_walks_compile(arch, sq, sk, merge):
 @pytest.mark.parametrize("layout", ["bshd", Packed(Shaped(9))])
 def test_hopper_kernels_copy_asynchronously_into_warpgroup_matmuls(layout):
     kernels = compiled(problem("sm90", Spec(layout=layout, mask=masks.causal()), d=128))
-    main = {name: kernel.asm["ptx"] for name, kernel in kernels if "prepare" not in name}
+    main = {name: kernel.asm["ptx"] for name, kernel in kernels if name.split()[0].endswith(("forward", "gradients"))}
     assert len(main) == 3
     for ptx in main.values():
         assert "wgmma.mma_async" in ptx

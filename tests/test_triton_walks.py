@@ -9,8 +9,9 @@ torch = pytest.importorskip("torch")
 
 from attnhub import Packed, Spec, attention, masks
 from attnhub.backends.triton import configs, launcher
-from attnhub.backends.triton.kernels import walk
-from attnhub.backends.triton.walker import divisor
+from attnhub.backends.triton.kernels import forward as forward_kernel
+from attnhub.backends.triton.operands import divisor
+from attnhub.backends.triton.preparation import LIST_SIZE
 from attnhub.frameworks.torch import describe
 from attnhub.spec.check import for_backward
 
@@ -21,14 +22,14 @@ SMALL = configs.Config(TILE, TILE, 4, 2)
 @pytest.fixture
 def steps(monkeypatch):
     """Collects (first row, needs the mask) for every step of every block."""
-    seen, step_to = [], walk.step_to
+    seen, step_to = [], forward_kernel.step_to
 
     def recording(*args):
-        first, keep, partial = found = step_to(*args)
-        seen.append((int(first), bool(partial)))
+        found = step_to(*args)
+        seen.append((int(found.first), bool(found.partial)))
         return found
 
-    monkeypatch.setattr(walk, "step_to", recording)
+    monkeypatch.setattr(forward_kernel, "step_to", recording)
     return seen
 
 
@@ -69,10 +70,45 @@ def test_segments_skip_other_documents_and_need_no_mask_inside_their_own(steps):
     assert not any(partial for _, partial in steps)
 
 
+def test_a_neighbourhood_walks_blocks_of_its_grid(steps):
+    forward(Spec(mask=masks.neighborhood((8, 64), 2)), *inputs(1, 512, 1, 16))
+    assert len(steps) <= 32 * 4  # In row order, each of the 32 tiles would take 6 to 10.
+
+
+def test_a_dilated_mask_walks_only_its_own_column(steps):
+    forward(Spec(mask=masks.custom(lambda b, h, i, j: (i - j) % 3 == 0)), *inputs(1, 6 * TILE, 1, 16))
+    assert len(steps) == 6 * 2
+    assert not any(partial for _, partial in steps)
+
+
+def test_a_custom_window_walks_as_the_built_in_one_does(steps):
+    forward(Spec(mask=masks.window(20, 20)), *inputs(1, 100, 1, 16))
+    built_in = steps.copy()
+    steps.clear()
+    forward(Spec(mask=masks.custom(lambda b, h, i, j: abs(i - j) <= 20)), *inputs(1, 100, 1, 16))
+    assert steps == built_in
+
+
+@pytest.mark.parametrize("kind", ["array", "blocks"])
+def test_arrays_skip_their_empty_tiles_for_each_head(steps, kind):
+    keep = torch.stack([torch.eye(3, dtype=torch.bool), torch.ones(3, 3, dtype=torch.bool).tril()])[None]
+    entries = keep.repeat_interleave(TILE, 2).repeat_interleave(TILE, 3)
+    mask = masks.array(entries) if kind == "array" else masks.blocks(keep, TILE)
+    forward(Spec(mask=mask), *inputs(1, 3 * TILE, 2, 16))
+    assert len(steps) == 3 + 6
+    assert not any(partial for _, partial in steps)
+
+
+def test_selection_visits_only_the_listed_blocks(steps):
+    indices = torch.tensor([[[[0, 7], [5, -1], [2, 3], [3, 2]]]])
+    forward(Spec(mask=masks.selected(indices, TILE)), inputs(1, 4, 8, 16)[0], *inputs(1, 8 * TILE, 1, 16)[1:])
+    assert sorted(first // TILE for first, _ in steps) == [0, 2, 3, 5, 7]  # Two tokens share each tile.
+
+
 @pytest.mark.parametrize("hidden_tiles", [[1], [1, 135], [0, 128, 129, 139]])
 def test_a_walk_longer_than_the_list_is_still_right(monkeypatch, hidden_tiles):
     monkeypatch.setenv("ATTNHUB_INTERPRET", "1")
-    tiles = walk.LIST_SIZE.value + 12
+    tiles = LIST_SIZE + 12
     keep = torch.ones(tiles, TILE, dtype=torch.bool)
     keep[hidden_tiles] = False
     spec = Spec(mask=masks.key_padding(keep.flatten()))

@@ -6,14 +6,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from attnhub.plugin import FEATURES, Backend, Backward, Candidate, Capabilities, Forward, Problem, hookimpl
+from attnhub.plugin import FEATURES, Backend, Backward, Candidate, Capabilities, Feature, Forward, Problem, hookimpl
 
 _FROM_TORCH = Capabilities(
     frameworks={"torch"},
     platforms={"cuda", "rocm"},
     archs=range(80, 1000),
     dtypes={"float16", "bfloat16", "float32"},
-    features=FEATURES,
     head_sizes=range(1, 257),
     packages={"triton": "pip install 'attnhub[triton]'"},
 )
@@ -23,12 +22,18 @@ _FROM_JAX = dataclasses.replace(
     packages={**_FROM_TORCH.packages, "jax_triton": "pip install 'attnhub[jax-triton]'"},
 )
 _INTERPRETED = dataclasses.replace(_FROM_TORCH, frameworks={"torch", "jax"}, platforms={"cpu"}, interpreted=True)
+_EITHER: tuple[Feature, ...] = ("scattered_gradients", "deterministic")
 
 
 class Triton(Backend):
     name = "triton"
     api_version = 1
-    capabilities = (_FROM_TORCH, _FROM_JAX, _INTERPRETED)
+    # Scattered gradients are added with atomics, in no fixed order. All else is deterministic.
+    capabilities = tuple(
+        dataclasses.replace(declared, features=FEATURES - {left_out})
+        for declared in (_FROM_TORCH, _FROM_JAX, _INTERPRETED)
+        for left_out in _EITHER
+    )
 
     def candidates(self, problem: Problem) -> Sequence[Candidate]:
         from attnhub.backends.triton import configs

@@ -11,7 +11,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnhub.backends.triton.static import Width
+from attnhub.backends.triton.reads import Reads, reads_of
+from attnhub.backends.triton.static import Width, next_power_of_2
 from attnhub.plugin import ITEM_SIZES, Candidate, Device, Problem, estimate, key_ranges
 
 
@@ -56,7 +57,7 @@ _16_BIT = (
     ),
     _Row(
         128,
-        [(_C(64, 64, 4, 3), 1), (_C(64, 32, 4, 3), 0.83), (_C(64, 16, 4, 4), 0.6)],
+        [(_C(64, 64, 4, 3), 1), (_C(64, 64, 4, 3, 128), 0.99), (_C(64, 32, 4, 3), 0.83), (_C(64, 16, 4, 4), 0.6)],
         [
             (_B(_C(128, 64, 8, 3), _C(64, 64, 4, 3)), 1),
             (_B(_C(64, 32, 4, 3), _C(64, 64, 4, 3)), 0.94),
@@ -115,43 +116,67 @@ def shared_memory(device: Device) -> int:
 
 
 def candidates(p: Problem) -> list[Candidate]:
+    reads = reads_of(p)
     width = Width.of(p.d).padded + Width.of(p.d_v).padded
     row = next(row for row in (_32_BIT if p.dtype == "float32" else _16_BIT) if width <= row.width)
-    smaller = [
-        (own, other, stages) for own, other, stages in _SMALLER if own == 16 or width * ITEM_SIZES[p.dtype] <= 1024
-    ]
+    if reads.sorting == "tokens" and p.dtype != "float32" and 4 <= p.group <= 64:
+        row = _one_group(max(next_power_of_2(p.group), 16), width)
     listed: Sequence[tuple[Config | BackwardConfig, float]]
     spare: Sequence[Config | BackwardConfig]
     if p.which == "forward":
         few_rows = p.typical_lengths[0] * p.group <= 32 < p.keys_per_query / 4 and p.dtype != "float32"
-        listed = [*row.forward, *(_FEW_ROWS if few_rows else ())]
-        spare = [Config(own, other, 4, stages) for own, other, stages in smaller]
+        listed, spare = [*row.forward, *(_FEW_ROWS if few_rows else ())], _smaller(p)
     else:
         listed = row.backward
-        spare = [_B(_C(own, other, 4, n), _C(other, own, 4, n), apart=width > 320) for own, other, n in smaller]
-    suited = [(config, speed) for config, speed in listed if _suits(p, config)]
-    suited = suited or [(next((config for config in spare if _suits(p, config)), spare[-1]), 1)]
+        spare = [_B(x, _C(x.tile_k, x.tile_q, x.warps, x.stages), apart=width > 320) for x in _smaller(p)]
+    suited = [(config, speed) for config, speed in listed if _suits(p, reads, config)]
+    suited = suited or [(next((config for config in spare if _suits(p, reads, config)), spare[-1]), 1)]
     return [Candidate(config, _estimate(p, config, speed)) for config, speed in suited]
 
 
-def _suits(p: Problem, config: Config | BackwardConfig) -> bool:
+def bias_config(p: Problem) -> Config:
+    """For the kernel of the bias's gradient, which holds one tile of float32 and walks over q, k, v and dout."""
+    both, reads = Width.of(p.d).padded + Width.of(p.d_v).padded, reads_of(p)
+    options = [_C(64, 64, 4, 3), _C(64, 64, 4, 2)] * (p.dtype != "float32") + _smaller(p)
+    return next((x for x in options if _fits(p, reads, x, 0, (x.tile_q + x.tile_k) * both, 2)), options[-1])
+
+
+def _one_group(rows: int, width: int) -> _Row:
+    """Where each token lists its own keys, a tile is one group of heads, and the walk is bound by the L2 cache."""
+    queries = _C(rows, 32, min(rows // 8, 4), 3)
+    return _Row(width, [(queries, 1)], [(_B(queries, _C(rows, 64, 4, 5 if rows == 16 else 3), apart=width > 320), 1)])
+
+
+def _smaller(p: Problem) -> list[Config]:
+    wide = (Width.of(p.d).padded + Width.of(p.d_v).padded) * ITEM_SIZES[p.dtype] > 1024
+    return [Config(own, other, 4, stages) for own, other, stages in _SMALLER if own == 16 or not wide]
+
+
+def _suits(p: Problem, reads: Reads, config: Config | BackwardConfig) -> bool:
     d, both = Width.of(p.d).padded, Width.of(p.d).padded + Width.of(p.d_v).padded
     if isinstance(config, Config):
-        kernels = [(config, config.tile_q * d, config.tile_k * both)]
-    else:
-        dq, dkv = config.dq, config.dkv
-        kernels = [(dq, dq.tile_q * both, dq.tile_k * both), (dkv, dkv.tile_k * both, dkv.tile_q * (both + 8))]
-    for kernel, own, walked in kernels:
-        # The caps were found for kernels with no softcap and no mask beyond a range, and others would spill.
-        if kernel.registers and (p.device.arch != "sm90" or p.softcap or key_ranges(p.mask).rest is not None):
-            return False
-        if p.device.platform == "rocm" and kernel.stages > 2:  # Triton's AMD pipeline is built for two.
-            return False
-        # float32 operands are kept as two tf32 halves.
-        elements = own * (2 if p.dtype == "float32" else 1) + kernel.stages * walked
-        if elements * ITEM_SIZES[p.dtype] + 1024 > shared_memory(p.device):
-            return False
-    return True
+        return _fits(p, reads, config, config.tile_q * d, config.tile_k * both)
+    dq, dkv = config.dq, config.dkv
+    return _fits(p, reads, dq, dq.tile_q * both, dq.tile_k * both) and _fits(
+        p, reads, dkv, dkv.tile_k * both, dkv.tile_q * (both + 8)
+    )
+
+
+def _fits(p: Problem, reads: Reads, config: Config, own: int, walked: int, copies: int = 1) -> bool:
+    """Given the elements that a block holds throughout, and those that it loads for each step."""
+    # The caps were found for kernels with no more than a mask's ranges or a grid, and others would spill.
+    plain = p.softcap is None and p.score is None and p.dropout is None
+    if config.registers and not (p.device.arch == "sm90" and plain and (p.grid or key_ranges(p.mask).rest is None)):
+        return False
+    if p.device.platform == "rocm" and config.stages > 2:  # Triton's AMD pipeline is built for two.
+        return False
+    if p.dtype == "float32":  # Operands are kept as two tf32 halves.
+        own = 2 * own + (copies - 1) * walked
+    entries = config.tile_q * config.tile_k
+    needed = (own + config.stages * walked) * ITEM_SIZES[p.dtype] + entries * config.stages * reads.score_bytes
+    # A tile of scores passes through shared memory to change its layout, and on sm100 to reach the tensor cores.
+    needed += 4 * entries * (reads.changes_layout or p.device.arch.startswith(("sm10", "sm11")))
+    return needed + 1024 <= shared_memory(p.device)
 
 
 def _estimate(p: Problem, config: Config | BackwardConfig, speed: float) -> float:
@@ -161,6 +186,8 @@ def _estimate(p: Problem, config: Config | BackwardConfig, speed: float) -> floa
     else:
         tile_q, walked = config.dq.tile_q, (config.dq.tile_k + config.dkv.tile_q + config.dkv.tile_k / 2) / 2.5
     rows, keys = p.sq * p.group, max(p.keys_per_query, 1)
+    if p.score is not None or key_ranges(p.mask).rest is not None:
+        keys = min(keys, 128 if p.grid else 384)  # Large tiles would spill, or take in much that is hidden.
     empty_rows = -(-rows // tile_q) * tile_q / max(rows, 16)
     waste = empty_rows * (keys + 1.2 * walked) / (keys + 16) / speed
     return estimate(p, efficiency=0.1 if p.dtype == "float32" else 0.55) * math.sqrt(waste)

@@ -1,132 +1,234 @@
-"""Generates the Triton functions through which the kernels know a call's sequences and mask.
+"""Generates the Triton functions through which the kernels know a call's sequences, mask, score and dropout.
 
-Every hook takes `data` (see `launcher.py`), the sequence b, and tokens counted in storage: `own` on the side that a
-block owns, `other` on the side that it walks. Only node kinds, slots and integers of the graph reach the text.
+Every hook takes a `Data`. b is the sequence; `own` is the `Index` of rows on the side that a block owns, and `other` of
+rows on the side that it walks.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from attnhub.backends.triton import codegen
+from attnhub.backends.triton.codegen import Body
+from attnhub.backends.triton.grids import GridTiling
+from attnhub.backends.triton.kernels.scores import load_strips, tanh
 from attnhub.frameworks.triton import define
-from attnhub.plugin import Expr, Sequences, expr, key_ranges, query_ranges, tile_intervals, tile_span
+from attnhub.plugin import (
+    Expr,
+    Ranges,
+    Sequences,
+    derivative,
+    expr,
+    key_ranges,
+    query_ranges,
+    sites,
+    tile_intervals,
+    tile_span,
+)
 
-_TEMPLATES = {
-    "add": "{} + {}",
-    "sub": "{} - {}",
-    "mul": "{} * {}",
-    "floordiv": "{0} // {1} - ({0} % {1} < 0).to(tl.int32)",  # Triton rounds towards zero.
-    "minimum": "tl.minimum({}, {})",
-    "maximum": "tl.maximum({}, {})",
-    "narrow": "{}.to(tl.int32)",
-    "lt": "{} < {}",
-    "eq": "{} == {}",
-    "and": "{} & {}",
-    "or": "{} | {}",
-    "not": "{} == 0",
-    "where": "tl.where({}, {}, {})",
-    "const": "{!r}",
-    "number": "data.numbers[{:d}]",
-}
+_INDEX = {"q": expr.i, "kv": expr.j}
+PLAIN = [False]
+_GUARDED = (codegen.guarded(expr.i, 0), codegen.guarded(expr.j, 1))
 
-# Booleans stay as they are; small integers would overflow, and the interpreter cannot compare bfloat16.
-_WIDEN = """
-@triton.jit
-def widen(x):
-    if x.dtype.primitive_bitwidth == 8 or x.dtype.primitive_bitwidth == 16:
-        x = x.to(tl.float32 if x.dtype.is_floating() else tl.int32)
-    return x
 
-"""
+class Graphs(NamedTuple):
+    """All that the hooks are made from."""
+
+    sequences: Sequences
+    mask: Expr | None
+    score: Expr | None
+    kept: Expr | None  # by dropout
+    scattered: tuple[int, ...]  # the arrays whose gradients `sites` places
+    whole: frozenset[Expr]  # clamps of i or j that change no valid token
+    vectors: frozenset[int]  # see `Reads`
+    grid: GridTiling | None
+    own_keys: bool
+    held: int | None  # the bias's slot, for a kernel that loads its tile once
 
 
 class Hooks:
     """The jitted functions, as attributes:
 
     - `own_start(data, b)`, `other_start(data, b)`: a sequence's first token.
+    - `own_tokens(data, own)`, `other_tokens(data, other)`: the base's token in storage, and each lane's from there.
+    - `own_stored(data, own)`, `other_valid(data, b, other)`.
     - `row(data, b, own)`: the range of the other side's tokens that it sees, whether it is valid, whether it is faulty.
-    - `other_valid(data, b, other)`.
     - `span(data, b, first, last)`, if `has_span`: the least and greatest start, then stop, of those tokens' ranges.
-    - `rest(data, b, own, other)`, if `has_rest`: what the mask asks beyond the range.
+    - `rest(data, b, own, other)`, if `has_rest`: conditions that the mask has beyond the range; one, off a grid.
     - `own_terms(data, b, own)`, `other_terms(data, b, other)` and `classify(data, own, other)`, likewise: see
-      `Intervals`. The last takes each side's extremes as (low, high, low, high, ...).
+      `Intervals`. The last takes each side's extremes as (low, high, low, high, ...), the other's in `planes` integers.
+    - `score(data, b, own, other, s)`, if `has_score`: the score and its derivative, which is 1 unless `has_slope`.
+    - `sites(data, b, own, other, s, targets)`: (address, weight, ...), given (pointer, *strides) for each gradient.
+    - `kept(data, b, own, other)`, if `has_dropout`.
+    - `bias(data, b, own, other)`, if it is `held`: the score then finds that tile as the last of `data.numbers`.
     """
 
-    def __init__(self, sequences: Sequences, mask: Expr | None, *, own_keys: bool) -> None:
-        self._sequences = sequences
-        self._own, self._other = own, other = ("kv", "q") if own_keys else ("q", "kv")
-        ranges = query_ranges(mask) if own_keys else key_ranges(mask)
-        own_start, other_start = expr.var(f"{own}_start"), expr.var(f"{other}_start")
-        span = tile_span(ranges, _INDEX[own], expr.var(f"{own}_len"))
-        self.has_span, self.has_rest, self.terms = span is not None, ranges.rest is not None, 0
-        self.starts_at_zero = ranges.start is expr.ZERO
-
-        row = [ranges.start + other_start, ranges.stop + other_start, _valid(own), sequences.faulty]
-        source = self._function("own_start", "b", own_start) + self._function("other_start", "b", other_start)
-        source += self._function("row", "b, own", row) + self._function("other_valid", "b, other", _valid(other))
-        if span is not None:
-            source += self._function("span", "b, first, last", span, {"first": "first", "last": "last"})
-        if ranges.rest is not None:
-            intervals = tile_intervals(ranges.rest)
-            terms = {"q": intervals.query_terms, "kv": intervals.key_terms}
-            extremes = {
-                f"{side}_{end}{n}": f"{name}_extremes[{2 * n + (end == 'high')}]"
-                for name, side in (("own", own), ("other", other))
-                for n in range(len(terms[side]))
-                for end in ("low", "high")
-            }
-            self.terms = len(terms[other])
-            source += self._function("rest", "b, own, other", ranges.rest)
-            source += self._function("own_terms", "b, own", terms[own])
-            source += self._function("other_terms", "b, other", terms[other])
-            source += self._function("classify", "own_extremes, other_extremes", intervals[2:], extremes)
-        self._module = define(_WIDEN + source)
+    def __init__(self, graphs: Graphs) -> None:
+        self._graphs = graphs
+        self.own_keys, self.on_grid = graphs.own_keys, graphs.grid is not None
+        self._own, self._other = ("kv", "q") if graphs.own_keys else ("q", "kv")
+        self._blockings = {} if graphs.grid is None else {"q": graphs.grid.queries, "kv": graphs.grid.keys}
+        ranges = self._ranges()
+        self.starts_at_zero, self.has_rest = ranges.start is expr.ZERO, ranges.rest is not None
+        reads = _reads((*graphs.sequences[:4], *ranges))
+        self.per_slot, self.per_head = "b" in reads, "h" in reads
+        source = self._rows(ranges) + self._rest(ranges.rest) + self._scores()
+        self._module = define(codegen.HELPERS + source, {"load_strips": load_strips, "tanh": tanh})
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_module"), name)
 
     def __repr__(self) -> str:
-        return self._module.__name__
+        flags = (self.own_keys, self.on_grid, self.starts_at_zero, self.per_slot, self.per_head, self.has_slope)
+        return f"{self._module.__name__}{flags}"
+
+    def _ranges(self) -> Ranges:
+        mask, grid = self._graphs.mask, self._graphs.grid
+        ranges = query_ranges(mask) if self.own_keys else key_ranges(mask)
+        if grid is None or mask is None:
+            return ranges
+        start, stop = self._blockings[self._other].hull(ranges.start, ranges.stop)
+        implied = expr.conjuncts(grid.implied)
+        rest = _all([part for part in expr.conjuncts(mask) if part not in implied])
+        return Ranges(start, expr.where(self._valid(self._own), stop, 0), rest)
+
+    def _valid(self, side: str, length: Expr | None = None) -> Expr:
+        index = _INDEX[side]
+        within = (index >= 0) & (index < (expr.var(f"{side}_len") if length is None else length))
+        if self._graphs.grid is None:
+            return within
+        return _all(self._blockings[side].inside()) & (expr.TRUE if self._graphs.grid.exact else within)
+
+    def _rows(self, ranges: Ranges) -> str:
+        own, other = self._own, self._other
+        span = None if self.on_grid else tile_span(ranges, _INDEX[own], expr.var(f"{own}_len"))
+        self.has_span = span is not None
+        source = (
+            "" if span is None else self._function("span", "b, first, last", span, {"first": "first", "last": "last"})
+        )
+        for name, side in (("own", own), ("other", other)):
+            plain = [expr.var(f"{side}_base"), expr.var(f"{side}_lane")]
+            source += self._function(f"{name}_tokens", name, self._blockings[side].tokens() if self.on_grid else plain)
+            source += self._function(f"{name}_start", "b", expr.var(f"{side}_start"))
+        tokens = expr.var("tokens")
+        stored = self._valid(own, tokens) if self.on_grid else _INDEX[own] < tokens
+        source += self._function(
+            "own_stored", "own", stored, {"tokens": f"data.tokens[{self.own_keys:d}].to(tl.int32)"}
+        )
+        other_start = expr.var(f"{other}_start")
+        row = [ranges.start + other_start, ranges.stop + other_start, self._valid(own), self._graphs.sequences.faulty]
+        return (
+            source
+            + self._function("row", "b, own", row)
+            + self._function("other_valid", "b, other", self._valid(other))
+        )
+
+    def _rest(self, rest: Expr | None) -> str:
+        self.planes = 0
+        if rest is None:
+            return ""
+        intervals = tile_intervals(rest)
+        terms = {"q": intervals.query_terms, "kv": intervals.key_terms}
+        some, every = intervals[2:]
+        # Corners of a box of values may overflow where none of its actual pairs does.
+        widens = any(part.op in ("add", "sub", "mul") and part.reads for part in expr.walk([some, every]))
+        extremes = {}
+        for name, side in (("own", self._own), ("other", self._other)):
+            for n, term in enumerate(terms[side]):
+                cast = f"as_float({name}[{{}}])" if term.kind == "float" else f"{name}[{{}}]" + ".to(tl.int64)" * widens
+                extremes |= {f"{side}_low{n}": cast.format(2 * n), f"{side}_high{n}": cast.format(2 * n + 1)}
+        self.planes, parts = 2 * len(terms[self._other]), [rest]
+        if self._graphs.grid is not None:  # A block may hang over the grid's edge.
+            extremes |= {"all_valid": f"other[{self.planes}]", "any_valid": f"other[{self.planes + 1}]"}
+            some, every = some & (expr.var("any_valid") > 0), every & (expr.var("all_valid") > 0)
+            self.planes += 2
+            parts = self._graphs.grid.by_axis(rest & self._valid(self._other))
+        body = Body(extremes)
+        return (
+            body.function("classify", "data, own, other", _tuple(body.values([some, every])))
+            + self._function("rest", "b, own, other", parts)
+            + self._function("own_terms", "b, own", terms[self._own])
+            + self._function("other_terms", "b, other", terms[self._other])
+        )
+
+    def _scores(self) -> str:
+        score, kept, scattered = self._graphs.score, self._graphs.kept, self._graphs.scattered
+        self.has_score, self.has_dropout = score is not None, kept is not None
+        self.has_slope = score is not None and derivative(score) is not expr.ONE
+        source = "" if kept is None else self._function("kept", "b, own, other", kept)
+        if score is not None and self._graphs.held is not None:
+            (bias,) = (part for part in expr.walk([score]) if part.op == "load" and part.value == self._graphs.held)
+            source += self._function("bias", "b, own, other", bias)
+            (score,) = expr.rewrite([score], lambda part, _: expr.node("number", "float", -1) if part is bias else None)
+        if score is not None:
+            source += self._function("score", "b, own, other, s", [score, derivative(score)], {"s": "s"})
+        if score is not None and scattered:
+            body, found = self._body("b, own, other", {"s": "s"}), []
+            for site in sites(score, scattered):
+                *indices, weight = body.values(
+                    [*self._placed(site.indices, guards=False), *self._placed([site.weight])]
+                )
+                target = f"targets[{scattered.index(site.slot)}]"
+                replica = f"tl.program_id(0) % {target}[1] * {target}[2]"
+                found += [f"{codegen.address(f'{target}[0]', indices)} + {replica}", weight]
+            source += body.function("sites", "data, b, own, other, s, targets", _tuple(found))
+        return source
 
     def _function(
-        self, name: str, parameters: str, results: Expr | Sequence[Expr], given: dict[str, str] | None = None
+        self, name: str, parameters: str, results: Expr | Sequence[Expr], given: Mapping[str, str] | None = None
     ) -> str:
-        lines: dict[str, str] = {}
+        body = self._body(parameters, given or {})
+        values = body.values(self._placed([results] if isinstance(results, Expr) else results))
+        return body.function(name, f"data, {parameters}", values[0] if isinstance(results, Expr) else _tuple(values))
 
-        def emit(text: str) -> str:
-            return lines.setdefault(text, f"t{len(lines)}")
+    def _body(self, parameters: str, given: Mapping[str, str]) -> Body:
+        """With the graph's variables defined, as far as these parameters allow."""
+        body, names = Body({"b": "b", **given}), parameters.split(", ")
+        if "b" in names:
+            body.variables |= zip(Sequences._fields, body.values(self._graphs.sequences[:4]), strict=False)
+        for name, side in (("own", self._own), ("other", self._other)):
+            if name in names:
+                start = body.variables.get(f"{side}_start", "0")
+                body.variables |= {f"{side}_base": f"{name}.base", f"{side}_lane": f"{name}.lane"}
+                body.variables[_INDEX[side].value] = f"{name}.base - {start} + {name}.lane"
+                body.variables |= {"h": f"{name}.head"} if side == "q" else {}
+        return body
 
-        def load(slot: int, *indices: str) -> str:
-            offsets = "".join(f" + {at} * data.arrays[{slot:d}][{axis + 1}]" for axis, at in enumerate(indices))
-            return emit(f"widen(tl.load(data.arrays[{slot:d}][0]{offsets}))")
+    def _placed(self, roots: Sequence[Expr], *, guards: bool = True) -> list[Expr]:
+        """With tokens found on the grid, or else with loads guarded where they would be clamped."""
+        changes = {}
+        for side, blocking in self._blockings.items():
+            changes |= blocking.substitutions(_INDEX[side])
+        whole = self._graphs.whole if guards and not self.on_grid else frozenset()
 
-        table: dict[str, Callable[..., str]] = {
-            op: functools.partial(lambda template, *args: emit(template.format(*args)), template)
-            for op, template in _TEMPLATES.items()
-        }
-        table["load"] = load
-        roots = [results] if isinstance(results, Expr) else list(results)
-        variables = {"b": "b", **(given or {})}
-        if "b" in parameters.split(", "):
-            variables |= zip(Sequences._fields, expr.evaluate(self._sequences, table, variables), strict=True)
-            for token, side in (("own", self._own), ("other", self._other)):
-                if token in parameters.split(", "):
-                    variables[_INDEX[side].value] = emit(f"{token} - {variables[f'{side}_start']}")
-        values = expr.evaluate(roots, table, variables)
-        returned = values[0] if isinstance(results, Expr) else f"({''.join(f'{value}, ' for value in values)})"
-        body = "".join(f"    {target} = {text}\n" for text, target in lines.items())
-        return f"@triton.jit\ndef {name}(data, {parameters}):\n{body}    return {returned}\n\n"
+        def change(part: Expr, args: list[Expr]) -> Expr | None:
+            if part.op != "load":
+                return changes.get(part)
+            indices = (
+                _GUARDED["j" in old.reads] if old in whole else new for old, new in zip(part.args, args, strict=True)
+            )
+            load = expr.node("load", part.kind, part.value, *indices)
+            tiled = (
+                part.value in self._graphs.vectors and load.args[-2:] == _GUARDED and "j" not in _reads(load.args[:-1])
+            )
+            return codegen.in_strips(load) if tiled and not PLAIN[0] else load
 
-
-_INDEX = {"q": expr.i, "kv": expr.j}
+        return expr.rewrite(roots, change)
 
 
-def _valid(side: str) -> Expr:
-    return (_INDEX[side] >= 0) & (_INDEX[side] < expr.var(f"{side}_len"))
+def _reads(graphs: Iterable[Expr | None]) -> frozenset[str]:
+    return frozenset().union(*(graph.reads for graph in graphs if graph is not None))
 
 
-@functools.lru_cache(maxsize=256)
-def hooks_for(sequences: Sequences, mask: Expr | None, own_keys: bool) -> Hooks:
-    return Hooks(sequences, mask, own_keys=own_keys)
+def _all(conditions: Sequence[Expr]) -> Expr:
+    return functools.reduce(operator.and_, conditions, expr.TRUE)
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
+
+
+hooks_for = functools.lru_cache(maxsize=256)(Hooks)

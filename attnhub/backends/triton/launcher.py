@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
+from attnhub.backends.triton.array_gradients import ArrayGradients, add_splits
 from attnhub.backends.triton.configs import BackwardConfig, Config
-from attnhub.backends.triton.kernels import backward, forward, prepare, softmax, tiles, walk
-from attnhub.backends.triton.kernels.backward import RowStats
-from attnhub.backends.triton.kernels.tiles import Tokens
+from attnhub.backends.triton.kernels import (
+    backward,
+    bias,
+    forward,
+    order,
+    prepare,
+    rows,
+    scores,
+    softmax,
+    sums,
+    tiles,
+    walk,
+)
 from attnhub.backends.triton.operands import Operands
-from attnhub.backends.triton.static import Width
+from attnhub.backends.triton.static import STATS, Width
 from attnhub.backends.triton.walker import Walker
-from attnhub.frameworks.triton import Buffer, Launch, Program, Stride, bind, fix_cache_keys
+from attnhub.frameworks.triton import Buffer, Launch, Program, bind, fix_cache_keys
 from attnhub.plugin import Array, Backward, Forward, Gradients, Problem
 
-fix_cache_keys(tiles, softmax, walk, prepare, forward, backward)
+fix_cache_keys(tiles, order, rows, walk, scores, softmax, prepare, forward, backward, bias, sums)
 
 
 def bind_forward(problem: Problem, config: Config) -> Forward:
@@ -35,7 +45,8 @@ def bind_backward(problem: Problem, config: BackwardConfig) -> Backward:
         q: Array, k: Array, v: Array, arrays: Sequence[Array], out: Array, lse: Array, dout: Array, dlse: Array | None
     ) -> Gradients:
         # lse stands in for a dlse that the program does not read.
-        return Gradients(*run((q, k, v, *arrays, out, lse, dout, lse if dlse is None else dlse)))
+        dq, dk, dv, dsinks, *darrays = run((q, k, v, *arrays, out, lse, dout, lse if dlse is None else dlse))
+        return Gradients(dq, dk, dv, dsinks, tuple(darrays))
 
     return backward
 
@@ -50,7 +61,7 @@ def forward_program(p: Problem, config: Config) -> Program:
     launches = [*queries.preparation, queries.launch(forward.forward, x.q, x.k, x.v, x.sinks, *targets)]
     if splits > 1:
         args = (*targets, out, lse, (splits, x.slots, p.sq, p.hq))
-        launches.append(Launch(forward.combine, x.slots * p.sq * p.hq, args, Width.of(p.d_v), warps=1))
+        launches.append(Launch(sums.combine, x.slots * p.sq * p.hq, args, Width.of(p.d_v), warps=1))
     return Program(x.inputs, launches, [out.base, lse and lse.base])
 
 
@@ -59,17 +70,14 @@ def backward_program(p: Problem, config: BackwardConfig) -> Program:
     x = Operands(p)
     out, lse, dout, dlse = x.contiguous(p.out.shape, p.out_dtype), x.per_row(), x.given(p.dout), x.per_row()
     dq, dk, dv = (x.contiguous(info.shape, p.dtype) for info in (p.q, p.k, p.v))
+    stats, of_arrays = x.per_row(width=STATS.size), ArrayGradients(x)
     cast_dout = None if p.out_dtype == p.dtype else x.contiguous(p.out.shape, p.dtype)
     sink_parts = x.sinks and x.per_row()
 
-    queries = Walker(x, config.dq, own_keys=False, may_split=False)
-    rows = queries.own.tiles * config.dq.tile_q
-    stats = RowStats(Buffer((x.slots, p.hk, rows, backward.STATS.value), "float32"), Stride(rows))
+    queries = Walker(x, config.dq, own_keys=False, scattered=of_arrays.scattered)
     reads = (x.q, x.k, x.v, x.sinks, out, lse, dout, dlse if "lse_gradient" in p.features else None)
-    launches = [
-        *queries.preparation,
-        queries.launch(backward.query_gradients, *reads, dq, cast_dout, sink_parts, stats),
-    ]
+    writes = (dq, stats, cast_dout, sink_parts, of_arrays.parts)
+    launches = [*queries.preparation, queries.launch(backward.query_gradients, *reads, *writes)]
 
     keys = Walker(x, config.dkv, own_keys=True)
     dk_parts, dv_parts = (
@@ -79,18 +87,13 @@ def backward_program(p: Problem, config: BackwardConfig) -> Program:
     for targets in [(dk_parts, None), (None, dv_parts)] if config.apart else [(dk_parts, dv_parts)]:
         launches.append(keys.launch(backward.key_gradients, x.q, x.k, x.v, cast_dout or dout, stats, *targets))
     if keys.splits > 1:
-        launches += [_add_splits(dk_parts, dk, keys.splits), _add_splits(dv_parts, dv, keys.splits)]
+        launches += [add_splits(dk_parts.base, dk.base), add_splits(dv_parts.base, dv.base)]
+    launches += of_arrays.launches(cast_dout or dout, stats)
 
     dsinks = None
     if x.sinks is not None and sink_parts is not None:
         dsinks = Buffer((p.hq,), x.sinks.base.dtype)
         args = (sink_parts.base, dsinks, p.hq, p.sq, x.slots * p.sq)
-        launches.append(Launch(backward.sink_gradients, p.hq, args, 8192, warps=16))
+        launches.append(Launch(sums.sink_gradients, p.hq, args, 8192, warps=16))
     inputs = [*x.inputs, out.base, lse.base, dout.base, dlse.base]
-    return Program(inputs, launches, [dq.base, dk.base, dv.base, dsinks])
-
-
-def _add_splits(parts: Tokens, total: Tokens, splits: int) -> Launch:
-    size, block = math.prod(total.base.shape), 1024
-    args = (parts.base, total.base, splits, Stride(size, math.gcd(total.base.shape[-1], 8)))
-    return Launch(backward.add_splits, -(-size // block), args, block)
+    return Program(inputs, launches, [dq.base, dk.base, dv.base, dsinks, *of_arrays.results.values()])

@@ -1,12 +1,17 @@
-"""A problem's arrays, as the kernels' arguments."""
+"""A problem's arrays and numbers, as the kernels' arguments."""
 
 from __future__ import annotations
 
 import math
 
-from attnhub.backends.triton.kernels.softmax import Score
+from attnhub.backends.triton.grids import GridTiling
+from attnhub.backends.triton.hooks import Graphs, Hooks, hooks_for
+from attnhub.backends.triton.kernels.order import Divisor
+from attnhub.backends.triton.kernels.rows import Data
+from attnhub.backends.triton.kernels.scores import Factors
 from attnhub.backends.triton.kernels.tiles import Tokens
-from attnhub.backends.triton.kernels.walk import Data
+from attnhub.backends.triton.reads import VECTOR, reads_of
+from attnhub.backends.triton.static import Side, Static, Walk, Width
 from attnhub.frameworks.triton import Buffer, Const, Stride
 from attnhub.plugin import ITEM_SIZES, ArrayInfo, Problem
 
@@ -15,16 +20,20 @@ _AXES = {"bshd": (0, 1, 2), "bhsd": (0, 2, 1)}  # of slot, token and head
 
 class Operands:
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+        self.problem, self.reads = problem, reads_of(problem)
         self.packed = problem.layout == "packed"
         self.slots = 1 if self.packed else problem.b
         self.q, self.k, self.v = map(self.given, (problem.q, problem.k, problem.v))
-        self.arrays = [Buffer(info.shape, info.dtype, aligned=False) for info in problem.arrays]
-        strided = zip(self.arrays, problem.arrays, strict=True)
-        self.data = Data(problem.numbers, tuple((buffer, *_strides(info)) for buffer, info in strided))
+        units = [VECTOR if slot in self.reads.vectors else 1 for slot in range(len(problem.arrays))]
+        self.arrays = [
+            Buffer(info.shape, info.dtype, unit > 1) for info, unit in zip(problem.arrays, units, strict=True)
+        ]
+        tokens = (Stride(problem.sq), Stride(problem.sk, max(units, default=1)))
+        self.data = Data(problem.numbers, tuple(map(strided, self.arrays, problem.arrays, units)), tokens)
         self.sinks = None
         if (slot := problem.slots.sinks) is not None:
             self.sinks = Tokens(self.arrays[slot], Const(0), Const(0), Stride(problem.arrays[slot].strides[0]))
+        self.shape, self.factors = _factors(problem)
 
     @property
     def inputs(self) -> list[Buffer]:
@@ -36,40 +45,79 @@ class Operands:
 
     def contiguous(self, shape: tuple[int, ...], dtype: str, splits: int = 1) -> Tokens:
         """A contiguous array that is laid out as q is. With splits, that many in a row, in float32."""
-        buffer = _buffer(shape, dtype, splits)
+        buffer = in_parts(shape, dtype, splits)
         return self._tokens(buffer, ArrayInfo.contiguous((splits, *shape), buffer.dtype))
 
-    def per_row(self, splits: int = 1) -> Tokens:
-        """Likewise, laid out as lse is."""
+    def per_row(self, splits: int = 1, width: int = 1) -> Tokens:
+        """Likewise, laid out as lse is, with `width` values a row."""
         p = self.problem
-        return Tokens(_buffer(p.lse.shape, "float32", splits), Stride(p.hq * p.sq), Const(1), Stride(p.sq))
+        buffer = in_parts(p.lse.shape if width == 1 else (*p.lse.shape, width), "float32", splits)
+        return Tokens(buffer, Stride(p.hq * p.sq * width, width), Const(width), Stride(p.sq * width, width))
 
     def _tokens(self, buffer: Buffer, info: ArrayInfo) -> Tokens:
         """`info` has a leading axis of splits, which under Packed stands in for the batch."""
-        slot, token, head = (
-            info.strides[:3] if self.packed else (info.strides[1 + n] for n in _AXES[self.problem.layout])
-        )
+        strides = info.strides[:3] if self.packed else [info.strides[1 + n] for n in _AXES[self.problem.layout]]
         on_gpu = self.problem.device.platform != "cpu"
         unit = math.gcd(info.shape[-1], 16 // ITEM_SIZES[info.dtype]) if on_gpu else 1
-        return Tokens(buffer, Stride(slot, unit), Stride(token, unit), Stride(head, unit))
+        return Tokens(buffer, *(Stride(stride, unit) for stride in strides))
 
-    def score(self) -> tuple[str, Score]:
-        """The kind of score, and its numbers."""
-        p, log2_e = self.problem, math.log2(math.e)
-        if p.softcap is not None:
-            cap = min(max(p.softcap, 1e-30), 1e30)  # so that it and its reciprocal are ordinary float32 numbers
-            fast = p.device.platform == "cuda" and p.dtype != "float32"
-            return "fast_softcap" if fast else "softcap", Score(p.scale / cap, cap * log2_e, p.scale)
-        if p.scale < 1e-30:
-            return "scaled", Score(p.scale, log2_e, p.scale)
-        return "plain", Score(None, p.scale * log2_e, p.scale)
+    def side(self, tile: int, fold: int, warps: int) -> Side:
+        p = self.problem
+        row_bytes = Width.of(max(p.d, p.d_v)).parts[0] * ITEM_SIZES[p.dtype]
+        return Side(tile, fold, max(warps * 32 * 16 // row_bytes, 1))
+
+    def hooks(
+        self, grid: GridTiling | None, *, own_keys: bool, scattered: tuple[int, ...] = (), held: int | None = None
+    ) -> Hooks:
+        p = self.problem
+        kept = None if p.dropout is None else p.dropout.keep
+        return hooks_for(
+            Graphs(
+                p.sequences,
+                p.mask,
+                p.score,
+                kept,
+                scattered,
+                self.reads.whole,
+                self.reads.vectors,
+                grid,
+                own_keys,
+                held,
+            )
+        )
+
+    def static(self, walk: Walk, *, split: bool) -> Static:
+        p = self.problem
+        precision = "ieee" if p.dtype != "float32" or p.device.platform != "cuda" else "tf32" if p.tf32 else "tf32x3"
+        return Static(walk, Width.of(p.d), Width.of(p.d_v), self.shape, precision, split)
 
 
-def _buffer(shape: tuple[int, ...], dtype: str, splits: int) -> Buffer:
+def in_parts(shape: tuple[int, ...], dtype: str, splits: int) -> Buffer:
     return Buffer(shape, dtype) if splits == 1 else Buffer((splits, *shape), "float32")
 
 
-def _strides(info: ArrayInfo) -> list[Stride | Const]:
+def strided(buffer: Buffer, info: ArrayInfo, unit: int = 1) -> tuple[Buffer | Stride | Const, ...]:
     """Masks read along the last axis entry by entry, where a 64-bit multiplication would double their cost."""
-    unit = info.shape[-1:] == (1,) or info.strides[-1:] == (1,)
-    return [*map(Stride, info.strides[:-1]), Const(1)] if unit else [*map(Stride, info.strides)]
+    strides: list[Stride | Const] = [Stride(stride, unit) for stride in info.strides]
+    if info.shape[-1:] == (1,) or info.strides[-1:] == (1,):
+        strides[-1] = Const(1)
+    return buffer, *strides
+
+
+def divisor(value: int) -> Divisor:
+    """The multiplier needs all 32 bits, and travels as the signed integer that has them."""
+    shift = 31 + (value - 1).bit_length()
+    return Divisor(value, -(-(1 << shift) // value) - (1 << 32), shift)
+
+
+def _factors(p: Problem) -> tuple[str, Factors]:
+    if p.softcap is not None:
+        unit = min(max(p.softcap, 1e-30), 1e30)  # so that it and its reciprocal are ordinary float32 numbers
+        shape = "fast_softcap" if p.device.platform == "cuda" and p.dtype != "float32" else "softcap"
+        inner = p.scale / unit
+    elif p.scale < 1e-30 and p.score is None:
+        shape, inner, unit = "scaled", p.scale, 1.0
+    else:
+        shape, inner, unit = "plain", None, p.scale
+    kept = Const(1.0) if p.dropout is None else 1 / (1 - p.dropout.rate)
+    return shape, Factors(inner, unit, unit * math.log2(math.e), p.scale, kept)

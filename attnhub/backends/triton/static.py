@@ -28,23 +28,37 @@ class Width:
         return sum(self.parts)
 
 
+STATS = Width(4, (0,), (4,))  # See `load_stats`.
+
+
 @dataclasses.dataclass(frozen=True)
 class Side:
     tile: int  # rows
     fold: int  # rows for each token
     sweep: int  # rows that the block's threads cover with one 16-byte load each
 
+    @property
+    def tokens(self) -> int:
+        """A power of two that covers a tile's."""
+        return self.tile // self.fold if self.tile % self.fold == 0 else next_power_of_2(self.tile // self.fold + 2)
+
 
 @dataclasses.dataclass(frozen=True)
 class Walk:
-    """How a block finds what to walk over."""
+    """How a block finds what to walk over.
+
+    `sorting` says how listed tiles are told apart: by "intervals" over both sides, by intervals over the keys against
+    each of the query "tokens", or by a "scan" of every entry.
+    """
 
     hooks: Hooks
     own: Side
     other: Side
-    packed: bool
-    lengths: bool  # either side has lengths
-    gaps: bool  # unused storage may lie between the other side's sequences
+    packed: bool = False
+    lengths: bool = False  # either side has lengths
+    gaps: bool = False  # unused storage may lie between the other side's sequences
+    alignment: int = 1  # a run starts on a multiple of this, so that a bias is read in vectors
+    sorting: str = "intervals"
 
     @property
     def listed(self) -> bool:
@@ -67,9 +81,15 @@ class Static:
     walk: Walk
     d: Width
     d_v: Width
-    score: str  # "plain", "scaled", "softcap" or "fast_softcap"
+    shape: str  # of a product: "plain", "scaled", "softcap" or "fast_softcap"
     precision: str  # of float32 products
     split: bool
+    stats: Width = STATS
+
+    @property
+    def natural(self) -> bool:
+        """See `softmax.py`."""
+        return self.walk.hooks.has_score
 
 
 def next_power_of_2(n: int) -> int:

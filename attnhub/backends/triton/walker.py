@@ -1,16 +1,18 @@
-"""Lays out one kernel's work: its tiles, their order, how walks are split, and the kernels that prepare them."""
+"""Lays out one kernel's work: its tiles, their order, and how walks are split."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from attnhub.backends.triton.configs import Config
-from attnhub.backends.triton.hooks import hooks_for
-from attnhub.backends.triton.kernels import prepare
-from attnhub.backends.triton.kernels.walk import LIST_SIZE, RUN_FIELDS, Divisor, Extent, Rows, Tables, TileOrder
-from attnhub.backends.triton.operands import Operands
-from attnhub.backends.triton.static import Side, Static, Walk, Width
-from attnhub.frameworks.triton import Buffer, Launch
+from attnhub.backends.triton.grids import grid_tiles
+from attnhub.backends.triton.kernels.order import TileOrder
+from attnhub.backends.triton.kernels.walk import Extent, Work
+from attnhub.backends.triton.operands import Operands, divisor
+from attnhub.backends.triton.preparation import preparation
+from attnhub.backends.triton.reads import VECTOR
+from attnhub.backends.triton.static import Side, Walk
+from attnhub.frameworks.triton import Launch
 from attnhub.plugin import ITEM_SIZES, Problem, UnsupportedError
 
 _MAX_ROWS = 2**31 - 2**10  # Rows and blocks are counted in 32 bits.
@@ -20,71 +22,45 @@ _L2_SHARE = 16 << 20  # A third of an H100's; 4 MiB timed the same there.
 class Walker:
     """For a kernel whose blocks own tiles of queries, or of keys, and walk over the other side's."""
 
-    def __init__(self, x: Operands, config: Config, *, own_keys: bool, may_split: bool = True) -> None:
+    def __init__(self, x: Operands, config: Config, *, own_keys: bool, scattered: tuple[int, ...] = ()) -> None:
         p = x.problem
         if x.slots * max(p.sq * p.hq, p.sk * p.hk) > _MAX_ROWS:
             raise UnsupportedError("Backend 'triton' takes at most 2^31 (token, head) pairs a call. Split the batch.")
-        self._x, self._config = x, config
-        sweep = max(config.warps * 32 * 16 // (Width.of(max(p.d, p.d_v)).parts[0] * ITEM_SIZES[p.dtype]), 1)
-        queries = (Side(config.tile_q, p.group, sweep), p.sq, p.slots.lengths)
-        keys = (Side(config.tile_k, 1, sweep), p.sk, p.slots.kv_lengths)
-        (own, own_tokens, _), (other, other_tokens, other_lengths) = (keys, queries) if own_keys else (queries, keys)
-        self.own = Extent(own_tokens, -(-own_tokens * own.fold // own.tile))
-        self._other = Extent(other_tokens, -(-other_tokens * other.fold // other.tile))
-        hooks = hooks_for(p.sequences, p.mask, own_keys)
-        self._walk = Walk(hooks, own, other, x.packed, "lengths" in p.features, x.packed and other_lengths is not None)
-        self.preparation, self._tables = self._prepare()
+        self._x, self._config, self._pairs = x, config, x.slots * p.hk
+        grid = grid_tiles(p, config.tile_q, config.tile_k, own_keys=own_keys)
+        q_tiles, k_tiles = grid.tiles if grid else (-(-p.sq * p.group // config.tile_q), -(-p.sk // config.tile_k))
+        queries = (x.side(config.tile_q, p.group, config.warps), Extent(p.sq, q_tiles), p.slots.lengths)
+        keys = (x.side(config.tile_k, 1, config.warps), Extent(p.sk, k_tiles), p.slots.kv_lengths)
+        (own, extent, _), (other, other_extent, other_lengths) = (keys, queries) if own_keys else (queries, keys)
+        self._walk = Walk(
+            x.hooks(grid.tiling if grid else None, own_keys=own_keys, scattered=scattered),
+            own,
+            other,
+            packed=x.packed,
+            lengths="lengths" in p.features,
+            gaps=x.packed and other_lengths is not None,
+            alignment=VECTOR if x.reads.vectors and not own_keys else 1,
+            sorting="intervals" if grid and x.reads.sorting == "tokens" else x.reads.sorting,
+        )
+        data = x.data._replace(numbers=x.data.numbers + grid.numbers) if grid else x.data
+        self.preparation, tables = preparation(x, data, self._walk, extent, other_extent)
 
         mean_walk, longest_walk = _walks(p, own, own_keys)
-        self._pairs = x.slots * p.hk
-        self._together = _together(p, self._pairs, longest_walk)
-        tiles, cores = self._pairs * self.own.tiles, 8 if p.device.platform == "cpu" else p.device.cores
+        self._tiles, cores = self._pairs * extent.tiles, 8 if p.device.platform == "cpu" else p.device.cores
         self.splits = 1
-        if may_split and tiles < 2 * cores:
+        if own_keys and self._walk.sorting == "tokens":  # Some block of keys, such as the first, is on every list.
+            self.splits = min(max(other_extent.tiles // 2048, 1), 8)
+        elif (own_keys or p.which == "forward") and self._tiles < 2 * cores:
             # Decoding is bound by memory, which one block on each core saturates. Other work needs eight warps.
             at_once = cores if own.tile < 64 else cores * max(8 // config.warps, 1)
-            self.splits = _splits(tiles, mean_walk / other.tile, longest_walk / other.tile, at_once)
+            self.splits = _splits(self._tiles, mean_walk / other.tile, longest_walk / other.tile, at_once)
+        counts = (p.hk, extent.tiles, _together(p, self._pairs, longest_walk), self.splits)
+        self._work = Work(data, tables, extent, TileOrder(x.slots, *map(divisor, counts)))
 
     def launch(self, kernel: Any, *arrays: Any) -> Launch:
-        x, p, config = self._x, self._x.problem, self._config
-        kind, score = x.score()
-        precision = "ieee" if p.dtype != "float32" or p.device.platform != "cuda" else "tf32" if p.tf32 else "tf32x3"
-        static = Static(self._walk, Width.of(p.d), Width.of(p.d_v), kind, precision, self.splits > 1)
-        order = TileOrder(x.slots, *map(divisor, (p.hk, self.own.tiles, self._together, self.splits)))
-        args = (*arrays, score, x.data, self._tables, self.own, order)
-        programs = self._pairs * self.own.tiles * self.splits
-        return Launch(kernel, programs, args, static, config.warps, config.stages, config.registers)
-
-    def _prepare(self) -> tuple[list[Launch], Tables]:
-        x, walk, own, other = self._x, self._walk, self.own, self._other
-        if not walk.prepared:
-            return [], Tables(None, None, None, None, None)
-        list_size = min(other.tiles + 1, LIST_SIZE.value)
-        tables = Tables(
-            runs=Buffer((x.slots, own.tiles, RUN_FIELDS.value), "int32"),
-            steps=Buffer((x.slots, own.tiles, list_size), "int32") if walk.listed else None,
-            list_size=list_size if walk.listed else None,
-            rows=Buffer((len(Rows._fields), own.tokens), "int32") if walk.packed else None,
-            other_valid=Buffer((other.tokens,), "int32") if walk.gaps else None,
-        )
-        wide = any(array.dtype == "int64" for array in x.arrays)  # Without one, JAX may have no 64-bit types.
-        extremes = (
-            Buffer((x.slots, walk.hooks.terms, 2, other.tiles), "int64" if wide else "int32")
-            if walk.hooks.terms
-            else None
-        )
-        launches = []
-        if extremes or walk.gaps:
-            args = (x.data, x.problem.b, other, tables.other_valid, extremes)
-            launches.append(Launch(prepare.survey, x.slots * other.tiles, args, walk, warps=2))
-        prepare_args = (x.data, x.problem.b, own, other, extremes, tables)
-        return [*launches, Launch(prepare.prepare, x.slots * own.tiles, prepare_args, walk, warps=2)], tables
-
-
-def divisor(value: int) -> Divisor:
-    """The multiplier needs all 32 bits, and travels as the signed integer that has them."""
-    shift = 31 + (value - 1).bit_length()
-    return Divisor(value, -(-(1 << shift) // value) - (1 << 32), shift)
+        x, config = self._x, self._config
+        args, static = (*arrays, x.factors, self._work), x.static(self._walk, split=self.splits > 1)
+        return Launch(kernel, self._tiles * self.splits, args, static, config.warps, config.stages, config.registers)
 
 
 def _walks(p: Problem, own: Side, own_keys: bool) -> tuple[float, float]:

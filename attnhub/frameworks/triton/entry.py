@@ -12,6 +12,7 @@ import hashlib
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import triton
 import triton.language as tl
 
 from attnhub.frameworks.triton.program import Buffer, Const, Launch, Program, Stride
@@ -23,7 +24,7 @@ _TYPES |= {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _Constants:
-    """Makes a dataclass's attributes compile-time constants at any depth, so that a kernel can hand them on."""
+    """Makes an object's attributes compile-time constants at any depth, so that a kernel can hand them on."""
 
     wrapped: Hashable
 
@@ -38,7 +39,7 @@ class _Constants:
 
 
 def _constants(value: Hashable) -> Hashable:
-    return _Constants(value) if dataclasses.is_dataclass(value) else value
+    return value if value is None or isinstance(value, (int, float, str, triton.JITFunction)) else _Constants(value)
 
 
 class Entry(NamedTuple):
@@ -99,7 +100,7 @@ def _entry(launch: Launch, filled: set[Buffer]) -> Entry:
             assert arg.value % arg.unit == 0
             return f"{scalar(arg.value // arg.unit, 'int64')} * {arg.unit}"
         if isinstance(arg, Const):
-            return f"tl.full((), {arg.value:d}, tl.int64)"
+            return f"tl.full((), {arg.value!r}, tl.{'int64' if type(arg.value) is int else 'float32'})"
         if arg is None:
             return "None"
         items = "".join(f"{text(item)}, " for item in arg)

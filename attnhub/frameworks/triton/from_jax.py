@@ -43,6 +43,7 @@ def _launch(step: Entry, reads: list[Array], shapes: list[jax.ShapeDtypeStruct])
         grid=(launch.programs,),
         num_warps=launch.warps,
         num_stages=launch.stages,
+        zeroed_outputs=tuple(n for n, buffer in enumerate(step.writes) if buffer.zeroed),
         static=step.static,
     )
     return written

@@ -22,7 +22,10 @@ def bind(program: Program, device: Device) -> Callable[[Sequence[Tensor]], list[
     place = {buffer: n for n, buffer in enumerate((*program.inputs, *written))}
     on_cpu, ordinal = device.platform == "cpu", device.ordinal
     home = torch.device("cpu") if on_cpu else torch.device("cuda", ordinal)
-    allocators = [functools.partial(torch.empty, x.shape, dtype=getattr(torch, x.dtype), device=home) for x in written]
+    allocators = [
+        functools.partial(torch.zeros if x.zeroed else torch.empty, x.shape, dtype=getattr(torch, x.dtype), device=home)
+        for x in written
+    ]
     if on_cpu:
         launchers = [triton_private.interpreter(step) for step in steps]
     else:

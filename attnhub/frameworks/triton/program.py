@@ -14,6 +14,7 @@ class Buffer:
     shape: tuple[int, ...]
     dtype: str
     aligned: bool = True  # to 16 bytes
+    zeroed: bool = False  # ahead of that launch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,9 +27,9 @@ class Stride:
 
 @dataclasses.dataclass(frozen=True)
 class Const:
-    """An integer that is compiled into the kernel."""
+    """A number that is compiled into the kernel: an integer in 64 bits, a float in 32."""
 
-    value: int
+    value: int | float
 
 
 class Launch(NamedTuple):

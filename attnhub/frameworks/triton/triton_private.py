@@ -43,7 +43,7 @@ def interpreter(entry: Entry) -> Launcher:
     def launch(_: int, reads: Sequence[int], writes: Sequence[int]) -> None:
         for address, buffer in zip(writes, entry.writes, strict=True):
             # All bits set is NaN in every float, so that a test sees what a kernel failed to write.
-            ctypes.memset(address, 0xFF, math.prod(buffer.shape) * ITEM_SIZES[buffer.dtype])
+            ctypes.memset(address, 0 if buffer.zeroed else 0xFF, math.prod(buffer.shape) * ITEM_SIZES[buffer.dtype])
         args = map(_tensor, (*reads, *entry.scalars, *writes), entry.types)
         with _interpreting, _mended(), np.errstate(all="ignore"):
             function = interpreted.InterpretedFunction(entry.function.fn)
@@ -61,11 +61,12 @@ def _tensor(value: int | float, type_name: str) -> Any:
 def _mended() -> Iterator[None]:
     """Lets jitted functions call each other without TRITON_INTERPRET, and mends Triton 3.6's interpreter.
 
-    That keeps bfloat16 as uint16, which it multiplies as integers and rounds wrongly, and on numpy 2.5 it cannot take a
-    loop bound from a tensor.
+    That keeps bfloat16 as uint16, which it multiplies as integers and rounds wrongly. It types a comparison as its
+    operands, carries NaN through every minimum and maximum, and on numpy 2.5 takes no loop bound from a tensor.
     """
     builder = interpreted.InterpreterBuilder
-    convert, dot, patch_tensor = interpreted._convert_float, builder.create_dot, interpreted._patch_lang_tensor
+    convert, patch_tensor = interpreted._convert_float, interpreted._patch_lang_tensor
+    dot, binary = builder.create_dot, builder.binary_op
 
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         rewritten = interpreted.InterpretedFunction.rewritten_fn.get(function.fn)
@@ -81,6 +82,10 @@ def _mended() -> Iterator[None]:
     def create_dot(self: Any, a: Any, b: Any, *rest: Any) -> Any:
         return dot(self, self.cast_impl(a, tl.float32), self.cast_impl(b, tl.float32), *rest)
 
+    def binary_op(self: Any, *args: Any) -> Any:
+        result = binary(self, *args)
+        return interpreted.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
     def patch_lang_tensor(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -89,6 +94,9 @@ def _mended() -> Iterator[None]:
         (JITFunction, "__call__", call),
         (interpreted, "_convert_float", convert_float),
         (builder, "create_dot", create_dot),
+        (builder, "binary_op", binary_op),
+        (builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin)),
+        (builder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax)),
         (interpreted, "_patch_lang_tensor", patch_lang_tensor),
     ]
     with contextlib.ExitStack() as undo:

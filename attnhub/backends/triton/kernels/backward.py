@@ -1,36 +1,27 @@
-"""The backward pass, as two kernels without atomics, so that it is deterministic.
+"""The gradients of q, k and v, from two kernels without atomics, so that they are deterministic.
 
-`query_gradients` gives a block a tile of query rows and walks over keys. It also writes each row's lse in base 2 and
-its delta = dout . out - dlse, which `key_gradients` reads: that gives a block a tile of
-keys, and walks over the query rows of all of the group's heads, with scores transposed so that keys are the rows.
+`query_gradients` gives a block a tile of query rows, and walks over keys. It also writes each row's stats: its lse, as
+a level, and its delta = dout . out - dlse. `key_gradients` reads those. It gives a block a tile of keys, and walks over
+the query rows of all of the group's heads, with the scores transposed so that keys are the rows.
 """
-
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from attnhub.backends.triton.kernels import Block, softmax, tiles, walk
-from attnhub.backends.triton.kernels.softmax import LOG2_E, Score
-from attnhub.backends.triton.kernels.tiles import Tokens
-from attnhub.backends.triton.kernels.walk import Data, Extent, Place, Tables, TileOrder
-
-# A row's lse and delta are stored twice over. That makes a tile's worth wide enough for Triton to copy it to shared
-# memory once; anything narrower, every thread copies for itself, in 32 loads a step.
-STATS = tl.constexpr(4)
-
-
-class RowStats(NamedTuple):
-    """`[slots, hk, rows, STATS]`"""
-
-    base: Block
-    rows: Block
+from attnhub.backends.triton.kernels import Block, softmax, tiles
+from attnhub.backends.triton.kernels.rows import PADDING
+from attnhub.backends.triton.kernels.scores import LOG2_E, Factors, Pairs, drop, scatter, scores_of
+from attnhub.backends.triton.kernels.tiles import Spot, Tokens
+from attnhub.backends.triton.kernels.walk import Work, own_tile, step_to, to_read
 
 
 @triton.jit
-def _stats_at(stats: RowStats, order: TileOrder, at: Place, first: Block, tile: tl.constexpr) -> Block:
-    origin = stats.base + ((at.slot.to(tl.int64) * order.heads.value + at.head) * stats.rows + first) * STATS
-    return origin + (tl.arange(0, tile)[:, None] * STATS + tl.arange(0, STATS)[None, :])
+def load_stats(stats: Tokens, spot: Spot, c: tl.constexpr) -> tuple[Block, Block]:
+    """They are stored twice over. That makes a tile's worth wide enough for Triton to copy it to shared memory once;
+    anything narrower, every thread copies for itself, in 32 loads a step.
+    """
+    twice = tiles.load(stats, spot, c.stats)[0]
+    return tl.split(tl.split(tl.permute(tl.reshape(twice, (twice.shape[0], 2, 2)), (0, 2, 1)))[0])
 
 
 @triton.jit
@@ -44,63 +35,57 @@ def query_gradients(
     dout: Tokens,
     dlse: Tokens,
     dq: Tokens,
+    stats: Tokens,
     cast_dout: Tokens,
     sink_parts: Tokens,
-    stats: RowStats,
-    score: Score,
-    data: Data,
-    tables: Tables,
-    own: Extent,
-    order: TileOrder,
+    array_parts: Block,
+    factors: Factors,
+    work: Work,
     c: tl.constexpr,
 ) -> None:
-    """`cast_dout` gets dout in q's dtype, where it has another. `sink_parts`, shaped as lse, gets each row's share of
-    its sink's gradient.
+    """Each of the last three may be None.
+
+    `cast_dout` gets dout in q's dtype. `sink_parts`, shaped as lse, gets each row's share of its sink's gradient.
+    The gradients of a score's arrays are added to `array_parts`, with atomics.
     """
-    at = walk.place(order, True, False)
-    first_row = at.tile * c.walk.own.tile
-    token, _ = tiles.unfold(first_row, c.walk.own)
-    stored = token < own.tokens
-    run = walk.tile_range(data, tables, own, at, c.walk)
-    rows = walk.own_rows(data, tables, own, at.slot, token, c.walk)
-    q_tile = tiles.load(tiles.locate(q, at.slot, at.head, first_row, c.walk.own), stored, c.d)
-    dout_tile = tiles.load(tiles.locate(dout, at.slot, at.head, first_row, c.walk.own), stored, c.d_v)
+    own = own_tile(work, True, c)
+    spot = to_read(own, c.walk) if sinks is None else own.spot
+    q_tile, dout_tile, out_tile = tiles.load(q, spot, c.d), tiles.load(dout, spot, c.d_v), tiles.load(out, spot, c.d_v)
+    row_lse = tl.load(tiles.addresses(lse, own.spot), own.spot.keep, other=0.0)
     if cast_dout is not None:
         dout_tile = tiles.cast(dout_tile, q.base.dtype.element_ty)
-        tiles.store(tiles.locate(cast_dout, at.slot, at.head, first_row, c.walk.own), stored, dout_tile, c.d_v)
-    out_tile = tiles.load(tiles.locate(out, at.slot, at.head, first_row, c.walk.own), stored, c.d_v)
-    row_lse = tl.load(tiles.addresses(lse, at.slot, at.head, first_row, c.walk.own), stored, other=0.0)
+        tiles.store(cast_dout, own.spot, dout_tile, c.d_v)
 
     delta = tiles.row_products(dout_tile, out_tile)
     if dlse is not None:
-        delta -= tl.load(tiles.addresses(dlse, at.slot, at.head, first_row, c.walk.own), stored, other=0.0)
+        delta -= tl.load(tiles.addresses(dlse, own.spot), own.spot.keep, other=0.0)
     # A row with no key and no sink gets weights of 0, whatever its dout and dlse hold.
-    weighted = (row_lse != float("-inf")) & (rows.state != walk.PADDING)
-    lse_log2, delta = tl.where(weighted, row_lse * LOG2_E, float("inf")), tl.where(weighted, delta, 0.0)
-    pair = tl.where(tl.arange(0, STATS)[None, :] % 2 == 0, lse_log2[:, None], delta[:, None])
-    tl.store(_stats_at(stats, order, at, first_row, c.walk.own.tile), pair)
+    weighted = (row_lse != float("-inf")) & (own.rows.state != PADDING)
+    level = tl.where(weighted, softmax.level(row_lse, LOG2_E, c.natural), float("inf"))
+    delta = tl.where(weighted, delta, 0.0)
+    twice = tl.where(tl.arange(0, c.stats.size)[None, :] % 2 == 0, level[:, None], delta[:, None])
+    tiles.store(stats, own.spot, (twice,), c.stats)
     if sinks is not None:
-        sink = tl.load(tiles.addresses(sinks, at.slot, at.head, first_row, c.walk.own)).to(tl.float32)
+        sink = tl.load(tiles.addresses(sinks, own.spot)).to(tl.float32)
         part = tl.where(weighted, -tl.exp(sink - row_lse) * delta, 0.0)
-        tl.store(tiles.addresses(sink_parts, at.slot, at.head, first_row, c.walk.own), part, stored)
+        tl.store(tiles.addresses(sink_parts, own.spot), part, own.spot.keep)
 
+    counted = weighted & (own.rows.start < own.rows.stop)
     total = tiles.zeros(c.walk.own.tile, c.d)
-    if run.steps > 0:  # See `own_steps`.
-        for step in range(run.steps):
-            first, keep, partial = walk.step_to(step, run, tables, own, at, c.walk)
-            k_tile = tiles.load(tiles.locate(k, at.slot, at.head, first, c.walk.other), keep, c.d)
-            v_tile = tiles.load(tiles.locate(v, at.slot, at.head, first, c.walk.other), keep, c.d_v)
-            shaped = softmax.shape(tiles.pair_products(q_tile, k_tile, c.precision), score, c.score)
-            s = shaped
-            if partial:
-                s = walk.hide(s, data, rows, token, first, c.walk)
-            p = tl.exp2(s * score.to_log2 - lse_log2[:, None])
-            dp = tiles.pair_products(dout_tile, v_tile, c.precision)
-            ds = softmax.score_gradient(p, dp, delta[:, None], shaped, c.score)
-            total = tiles.accumulate(total, ds, k_tile, c.precision)
+    if own.first_step < own.stop_step:
+        for n in range(own.first_step, own.stop_step):
+            step = step_to(n, work, own, c.walk)
+            k_tile, v_tile = tiles.load(k, step.spot, c.d), tiles.load(v, step.spot, c.d_v)
+            pairs = Pairs(work.data, own.rows, own.index, step.index, step.first)
+            scores = scores_of(tiles.pair_products(q_tile, k_tile, c.precision), factors, pairs, step.partial, c)
+            p = softmax.weights(scores.s, factors.to_log2, level[:, None], c.natural)
+            dp = drop(tiles.pair_products(dout_tile, v_tile, c.precision) * factors.kept, pairs, c)
+            ds = p * (dp - delta[:, None])
+            if array_parts is not None:
+                scatter(array_parts, ds, counted, scores, pairs, c)
+            total = tiles.accumulate(total, ds * scores.slope, k_tile, c.precision)
 
-    total = tiles.settle(total, tl.where(weighted & (rows.start < rows.stop), score.scale, 0.0), c.walk.scrubs)
-    tiles.store(tiles.locate(dq, at.slot, at.head, first_row, c.walk.own), stored, total, c.d)
+    tiles.store(dq, own.spot, tiles.settle(total, tl.where(counted, factors.scale, 0.0), c.walk.scrubs), c.d)
 
 
 @triton.jit
@@ -109,76 +94,38 @@ def key_gradients(
     k: Tokens,
     v: Tokens,
     dout: Tokens,
-    stats: RowStats,
+    stats: Tokens,
     dk: Tokens,
     dv: Tokens,
-    score: Score,
-    data: Data,
-    tables: Tables,
-    own: Extent,
-    order: TileOrder,
+    factors: Factors,
+    work: Work,
     c: tl.constexpr,
 ) -> None:
     """Either of dk and dv may be None, where both would not fit the registers.
 
     Where queries are split, they have a set of slots for each split, and `add_splits` follows.
     """
-    at = walk.place(order, False, c.split)
-    first_row = at.tile * c.walk.own.tile
-    token, _ = tiles.unfold(first_row, c.walk.own)
-    stored = token < own.tokens
-    run = walk.tile_range(data, tables, own, at, c.walk)
-    rows = walk.own_rows(data, tables, own, at.slot, token, c.walk)
-    k_tile = tiles.load(tiles.locate(k, at.slot, at.head, first_row, c.walk.own), stored, c.d)
-    v_tile = tiles.load(tiles.locate(v, at.slot, at.head, first_row, c.walk.own), stored, c.d_v)
+    own = own_tile(work, False, c)
+    k_tile, v_tile = tiles.load(k, to_read(own, c.walk), c.d), tiles.load(v, to_read(own, c.walk), c.d_v)
 
     dk_total, dv_total = tiles.zeros(c.walk.own.tile, c.d), tiles.zeros(c.walk.own.tile, c.d_v)
-    first_step, stop_step = walk.own_steps(run, order, at, c.split)
-    if first_step < stop_step:  # See `own_steps`.
-        for step in range(first_step, stop_step):
-            first, keep, partial = walk.step_to(step, run, tables, own, at, c.walk)
-            q_tile = tiles.load(tiles.locate(q, at.slot, at.head, first, c.walk.other), keep, c.d)
-            dout_tile = tiles.load(tiles.locate(dout, at.slot, at.head, first, c.walk.other), keep, c.d_v)
-            twice = tl.load(_stats_at(stats, order, at, first, c.walk.other.tile), keep[:, None], other=0.0)
-            lse_log2, delta = tl.split(tl.split(tl.permute(tl.reshape(twice, (c.walk.other.tile, 2, 2)), (0, 2, 1)))[0])
-            shaped = softmax.shape(tiles.pair_products(k_tile, q_tile, c.precision), score, c.score)
-            s = shaped
-            if partial:
-                s = walk.hide(s, data, rows, token, first, c.walk)
-            p = tl.exp2(s * score.to_log2 - lse_log2[None, :])
+    if own.first_step < own.stop_step:
+        for n in range(own.first_step, own.stop_step):
+            step = step_to(n, work, own, c.walk)
+            q_tile, dout_tile = tiles.load(q, step.spot, c.d), tiles.load(dout, step.spot, c.d_v)
+            level, delta = load_stats(stats, step.spot, c)
+            pairs = Pairs(work.data, own.rows, own.index, step.index, step.first)
+            scores = scores_of(tiles.pair_products(k_tile, q_tile, c.precision), factors, pairs, step.partial, c)
+            p = softmax.weights(scores.s, factors.to_log2, level[None, :], c.natural)
             # Triton waits for dp, and so for all before it. Issued after it, dv's matmul runs under the sums of ds.
-            dp = tiles.pair_products(v_tile, dout_tile, c.precision)
+            dp = drop(tiles.pair_products(v_tile, dout_tile, c.precision) * factors.kept, pairs, c)
             if dv is not None:
-                dv_total = tiles.accumulate(dv_total, p, dout_tile, c.precision)
+                dv_total = tiles.accumulate(dv_total, drop(p, pairs, c), dout_tile, c.precision)
             if dk is not None:
-                ds = softmax.score_gradient(p, dp, delta[None, :], shaped, c.score)
-                dk_total = tiles.accumulate(dk_total, ds, q_tile, c.precision)
+                dk_total = tiles.accumulate(dk_total, p * (dp - delta[None, :]) * scores.slope, q_tile, c.precision)
 
-    alive, slot = (rows.start < rows.stop).to(tl.float32), at.split * order.slots + at.slot
+    alive, target = own.rows.start < own.rows.stop, tiles.moved(own.spot, own.at.split * work.order.slots)
     if dk is not None:
-        dk_total = tiles.settle(dk_total, alive * score.scale, c.walk.scrubs)
-        tiles.store(tiles.locate(dk, slot, at.head, first_row, c.walk.own), stored, dk_total, c.d)
+        tiles.store(dk, target, tiles.settle(dk_total, tl.where(alive, factors.scale, 0.0), c.walk.scrubs), c.d)
     if dv is not None:
-        dv_total = tiles.settle(dv_total, alive, c.walk.scrubs)
-        tiles.store(tiles.locate(dv, slot, at.head, first_row, c.walk.own), stored, dv_total, c.d_v)
-
-
-@triton.jit
-def add_splits(parts: Block, total: Block, splits: Block, size: Block, block: tl.constexpr) -> None:
-    """total = parts.sum(0), for `[splits, size]`."""
-    index = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
-    running = tl.zeros((block,), tl.float32)
-    for split in range(splits):
-        running += tl.load(parts + split * size + index, index < size)
-    tl.store(total + index, running.to(total.dtype.element_ty), index < size)
-
-
-@triton.jit
-def sink_gradients(parts: Block, dsinks: Block, heads: Block, tokens: Block, count: Block, block: tl.constexpr) -> None:
-    """Sums one head's `count` entries of `parts`, `[slots, heads, tokens]`."""
-    running = tl.zeros((block,), tl.float32)
-    for chunk in range(0, count, block):
-        index = chunk + tl.arange(0, block)
-        row = (index // tokens).to(tl.int64) * heads + tl.program_id(0)
-        running += tl.load(parts + row * tokens + index % tokens, index < count, other=0.0)
-    tl.store(dsinks + tl.program_id(0), tl.sum(running).to(dsinks.dtype.element_ty))
+        tiles.store(dv, target, tiles.settle(dv_total, tl.where(alive, factors.kept, 0.0), c.walk.scrubs), c.d_v)

@@ -1,61 +1,115 @@
-"""Works out each tile's run once for all heads, where that takes a search or reads the mask's arrays.
+"""Works out each tile's run once for all heads, where that takes a search or more of the mask than its ranges.
 
-`survey` gives a block one tile of the walked side; `prepare`, which follows it, one tile of the owned side.
+`survey` gives a block one tile of the walked side, and `scan` one pair of tiles. `prepare` follows either, and gives a
+block one tile of the owned side. There is a table for each slot and each key head only if the mask reads b and h.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from attnhub.backends.triton.kernels import Block
-from attnhub.backends.triton.kernels.tiles import unfold
-from attnhub.backends.triton.kernels.walk import RUN_FIELDS, Data, Extent, Tables, TileRange, range_of, solve_rows
+from attnhub.backends.triton.kernels import Block, Tile
+from attnhub.backends.triton.kernels.rows import Data, Index, index_of, solve
+from attnhub.backends.triton.kernels.scores import Pairs, hide
+from attnhub.backends.triton.kernels.walk import RUN_FIELDS, Extent, Tables, TileRange, range_of
 
 _FAR = tl.constexpr(2**31 - 1)
-_FARTHER = tl.constexpr(2**63 - 1)
 # Each round of the search waits for memory once, so it is 16-way: three rounds cover 4096 sequences.
 _WAYS = tl.constexpr(16)
 _TILES_AT_ONCE = tl.constexpr(256)
 
 
+class Sizes(NamedTuple):
+    sequences: Block
+    heads: Block  # that have tables
+    own: Extent
+    other: Extent
+
+
+class Findings(NamedTuple):
+    """What is known of the walked tiles. Each is None where the call has no need of it."""
+
+    extremes: Block  # [tables, terms, 2, other tiles], from `survey`; floats are stored by their bits
+    classes: Block  # [tables, own tiles, other tiles], from `scan`: 1 if some entry is visible, 3 if every one is
+
+
+class Room(NamedTuple):
+    """Each tile has `each` entries of the lists to itself. It may claim more from a pool, which follows those."""
+
+    each: Block
+    pool: Block
+    claimed: Block  # a zeroed counter
+
+
 @triton.jit
-def survey(data: Data, sequences: Block, other: Extent, valid_out: Block, extremes: Block, walk: tl.constexpr) -> None:
-    """Writes which tokens are valid, and the extremes of each of the mask's terms: `[slots, terms, 2, tiles]`."""
-    slot, tile = tl.program_id(0) // other.tiles, tl.program_id(0) % other.tiles
-    token, member = unfold(tile * walk.other.tile, walk.other)
-    b = _sequence_of(data, sequences, token, walk.hooks.other_start) if walk.packed else slot
-    valid = walk.hooks.other_valid(data, b, token)
+def _place(tiles: Block, sizes: Sizes, block: Block) -> tuple[Block, Block, Block]:
+    return block // tiles // sizes.heads, block // tiles % sizes.heads, block % tiles
+
+
+@triton.jit
+def survey(data: Data, sizes: Sizes, valid_out: Block, extremes: Block, walk: tl.constexpr) -> None:
+    """Writes which tokens are valid, and the extremes of each of the mask's terms."""
+    slot, head, tile = _place(sizes.other.tiles, sizes, tl.program_id(0))
+    index = index_of(head, tile * walk.other.tile, walk.other)
+    token = index.base + index.lane
+    b = _sequence_of(data, sizes.sequences, token, walk.hooks.other_start) if walk.packed else slot
+    valid = walk.hooks.other_valid(data, b, index)
     if walk.gaps:
-        tl.store(valid_out + token, valid.to(tl.int32), (token < other.tokens) & (member == 0))
-    if walk.hooks.terms > 0:
-        found = _extremes(walk.hooks.other_terms(data, b, token), valid)
+        tl.store(valid_out + token, valid.to(tl.int32), token < sizes.other.tokens)
+    if extremes is not None:
+        found = _extremes(walk.hooks.other_terms(data, b, index), valid)
+        if walk.hooks.on_grid:
+            found += (tl.min(valid.to(tl.int32)), tl.max(valid.to(tl.int32)))
+        planes = extremes + (tl.program_id(0) // sizes.other.tiles).to(tl.int64) * len(found) * sizes.other.tiles
         for n in tl.static_range(len(found)):
-            tl.store(
-                extremes + (slot.to(tl.int64) * len(found) + n) * other.tiles + tile,
-                found[n].to(extremes.dtype.element_ty),
-            )
+            bits = found[n].to(tl.int32, bitcast=True) if found[n].dtype.is_floating() else found[n]
+            tl.store(planes + n * sizes.other.tiles + tile, bits.to(extremes.dtype.element_ty))
 
 
 @triton.jit
-def prepare(
-    data: Data, sequences: Block, own: Extent, other: Extent, extremes: Block, tables: Tables, walk: tl.constexpr
-) -> None:
-    slot, tile = tl.program_id(0) // own.tiles, tl.program_id(0) % own.tiles
-    token, member = unfold(tile * walk.own.tile, walk.own)
-    b = _sequence_of(data, sequences, token, walk.hooks.own_start) if walk.packed else slot
-    rows = solve_rows(data, b, token, walk)
+def scan(data: Data, sizes: Sizes, classes: Block, walk: tl.constexpr) -> None:
+    """Looks at every entry, for a mask that reads an array of as many."""
+    slot, head, tile = _place(sizes.own.tiles, sizes, tl.program_id(0) // sizes.other.tiles)
+    first = tl.program_id(0) % sizes.other.tiles * walk.other.tile
+    own = index_of(head, tile * walk.own.tile, walk.own)
+    rows = solve(data, slot, own, walk.hooks)
+    pairs = Pairs(data, rows, own, index_of(head, first, walk.other), first)
+    seen = hide(tl.zeros((walk.own.tile, walk.other.tile), tl.float32), pairs, walk) == 0
+    every = tl.min((seen | (rows.start >= rows.stop)[:, None]).to(tl.int32))
+    tl.store(classes + tl.program_id(0), (tl.max(seen.to(tl.int32)) * (1 + 2 * every)).to(tl.int8))
+
+
+@triton.jit
+def prepare(data: Data, sizes: Sizes, findings: Findings, room: Room, tables: Tables, walk: tl.constexpr) -> None:
+    slot, head, tile = _place(sizes.own.tiles, sizes, tl.program_id(0))
+    index = index_of(head, tile * walk.own.tile, walk.own)
+    token = index.base + index.lane
+    b = _sequence_of(data, sizes.sequences, token, walk.hooks.own_start) if walk.packed else slot
+    rows = solve(data, b, index, walk.hooks)
     if walk.packed:
         for n in tl.static_range(len(rows)):
-            tl.store(tables.rows + own.tokens.to(tl.int64) * n + token, rows[n], (token < own.tokens) & (member == 0))
+            tl.store(tables.rows + sizes.own.tokens.to(tl.int64) * n + token, rows[n], token < sizes.own.tokens)
 
     # A row that sees nothing is zeroed at the end whatever it gathered, so it has no say here.
     alive = rows.start < rows.stop
     stop = tl.max(tl.where(alive, rows.stop, 0))
     start = tl.minimum(tl.min(tl.where(alive, rows.start, _FAR)), stop)
     full_stop = tl.minimum(tl.min(tl.where(alive, rows.stop, _FAR)), stop)
-    run = range_of(start, tl.max(tl.where(alive, rows.start, 0)), full_stop, stop, walk.other)
+    run = range_of(start, tl.max(tl.where(alive, rows.start, 0)), full_stop, stop, walk)
     if walk.listed:
-        own_extremes = _extremes(walk.hooks.own_terms(data, b, token), alive)
-        run = _list_steps(data, run, own_extremes, other, extremes, slot, tables, walk)
+        if walk.sorting == "tokens" and not walk.hooks.own_keys:
+            own = _each_token(data, slot, head, tile + tl.zeros((1,), tl.int32), walk.own, walk.hooks.own_terms)
+        else:
+            own = _extremes(walk.hooks.own_terms(data, b, index), alive)
+        list_start, list_size = tl.program_id(0) * room.each, room.each
+        if room.claimed is not None:
+            needed = _list_steps(data, sizes, findings, own, run, tables.steps, list_start, 0, walk).list_size + 1
+            offset = tl.atomic_add(room.claimed, needed.to(tl.uint32), sem="relaxed").to(tl.int32)
+            granted = (offset >= 0) & (offset <= room.pool - needed)
+            list_start = tl.where(granted, tl.num_programs(0) * room.each + offset, list_start)
+            list_size = tl.where(granted, needed, list_size)
+        run = _list_steps(data, sizes, findings, own, run, tables.steps, list_start, list_size, walk)
     for n in tl.static_range(RUN_FIELDS):
         tl.store(tables.runs + tl.program_id(0).to(tl.int64) * RUN_FIELDS + n, run[n])
 
@@ -76,51 +130,84 @@ def _sequence_of(data: Data, sequences: Block, token: Block, start_of: tl.conste
 
 
 @triton.jit
-def _extremes(terms: Block, counted: Block) -> Block:
+def _extremes(terms: Tile, counted: Block) -> Tile:
+    """(low, high, low, high, ...)"""
     found = ()
     for n in tl.static_range(len(terms)):
-        term = terms[n].to(tl.int64)
-        found += (tl.min(tl.where(counted, term, _FARTHER)), tl.max(tl.where(counted, term, -_FARTHER - 1)))
+        if terms[n].dtype.is_floating():
+            found += (tl.min(tl.where(counted, terms[n], float("inf"))),)
+            found += (tl.max(tl.where(counted, terms[n], float("-inf"))),)
+        else:
+            most = tl.full((), (1 << terms[n].dtype.primitive_bitwidth - 1) - 1, terms[n].dtype)
+            found += (tl.min(tl.where(counted, terms[n], most)), tl.max(tl.where(counted, terms[n], -most - 1)))
     return found
+
+
+@triton.jit
+def _each_token(data: Data, slot: Block, head: Block, tile: Block, side: tl.constexpr, terms_of: tl.constexpr) -> Tile:
+    """The terms of some tiles of queries, `[tiles, tokens]`, as extremes. They are the same for a whole group."""
+    token = (tile * side.tile // side.fold)[:, None] + tl.arange(0, side.tokens)[None, :]
+    terms, found = terms_of(data, slot, Index(0, token, head * side.fold)), ()
+    for n in tl.static_range(len(terms)):
+        found += (terms[n], terms[n])
+    return found
+
+
+@triton.jit
+def _sort(
+    data: Data, sizes: Sizes, findings: Findings, own: Tile, tile: Block, inside: Block, walk: tl.constexpr
+) -> tuple[Block, Block]:
+    """Whether some entry, and whether every one, of each of these walked tiles may be visible."""
+    if walk.sorting == "scan":
+        found = tl.load(findings.classes + tl.program_id(0).to(tl.int64) * sizes.other.tiles + tile, inside, other=0)
+        return found > 0, found > 1
+    else:
+        if walk.sorting == "tokens" and walk.hooks.own_keys:
+            slot, head, _ = _place(sizes.own.tiles, sizes, tl.program_id(0))
+            other = _each_token(data, slot, head, tile, walk.other, walk.hooks.other_terms)
+        else:
+            other = ()
+            table = (tl.program_id(0) // sizes.own.tiles).to(tl.int64)
+            for n in tl.static_range(walk.hooks.planes):
+                plane = findings.extremes + (table * walk.hooks.planes + n) * sizes.other.tiles
+                other += (tl.load(plane + tile, inside, other=0)[:, None],)
+        some, every = walk.hooks.classify(data, own, other)
+        some, every = some & inside[:, None], every & inside[:, None]
+        return tl.max(some.to(tl.int32), 1) > 0, tl.min(every.to(tl.int32), 1) > 0
 
 
 @triton.jit
 def _list_steps(
     data: Data,
+    sizes: Sizes,
+    findings: Findings,
+    own: Tile,
     run: TileRange,
-    own_extremes: Block,
-    other: Extent,
-    extremes: Block,
-    slot: Block,
-    tables: Tables,
+    steps: Block,
+    list_start: Block,
+    list_size: Block,
     walk: tl.constexpr,
 ) -> TileRange:
-    """Lists the run's tiles that may hold a visible entry.
+    """Lists the run's tiles that may hold a visible entry. Given no room, it says in `list_size` how many they are.
 
     If they outnumber the list, its last entry starts a tail that takes in every tile up to the last of them, and
     `full_stop` is drawn back to the first tile of that tail which needs the mask.
     """
-    steps = tables.steps + tl.program_id(0).to(tl.int64) * tables.list_size
     stop_tile = tl.cdiv(run.stop, walk.other.tile)
     count, tail, last, masked_from = 0, 0, 0, stop_tile
     for chunk in range(run.start // walk.other.tile, stop_tile, _TILES_AT_ONCE):
         tile = chunk + tl.arange(0, _TILES_AT_ONCE)
-        inside = tile < stop_tile
-        other_extremes = ()
-        for n in tl.static_range(2 * walk.hooks.terms):
-            plane = extremes + (slot.to(tl.int64) * (2 * walk.hooks.terms) + n) * other.tiles
-            other_extremes += (tl.load(plane + tile, inside, other=0),)
-        some, every = walk.hooks.classify(data, own_extremes, other_extremes)
-        some &= inside
+        some, every = _sort(data, sizes, findings, own, tile, tile < stop_tile, walk)
         partial = (every == 0) | (tile * walk.other.tile < run.full_start)
         position = count + tl.cumsum(some.to(tl.int32)) - 1
-        tl.store(steps + position, 2 * tile + partial.to(tl.int32), some & (position < tables.list_size))
-        in_tail = position >= tables.list_size - 1
+        tl.store(steps + list_start + position, 2 * tile + partial.to(tl.int32), some & (position < list_size))
         count += tl.sum(some.to(tl.int32))
-        tail = tl.maximum(tail, tl.max(tl.where(some & (position == tables.list_size - 1), tile, 0)))
+        tail = tl.maximum(tail, tl.max(tl.where(some & (position == list_size - 1), tile, 0)))
         last = tl.maximum(last, tl.max(tl.where(some, tile, 0)))
+        in_tail = position >= list_size - 1
         masked_from = tl.minimum(masked_from, tl.min(tl.where(in_tail & partial, tile, stop_tile)))
-    count = tl.where(count < tables.list_size, count, tables.list_size + last - tail)
+    full_stop = tl.minimum(run.full_stop, masked_from * walk.other.tile)
+    walked = tl.where(count < list_size, count, list_size + last - tail)
     return TileRange(
-        run.start, run.full_start, tl.minimum(run.full_stop, masked_from * walk.other.tile), run.stop, count
+        run.start, run.full_start, full_stop, run.stop, walked, list_start, tl.where(list_size > 0, list_size, count)
     )

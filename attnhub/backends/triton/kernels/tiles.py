@@ -17,83 +17,66 @@ class Tokens(NamedTuple):
     head_stride: Block
 
 
-class Addresses(NamedTuple):
-    """Each row of a tile starts at `near + far`: see `lanes`."""
-
-    near: Block
-    far: Block
-
-
-@triton.jit
-def unfold(first: Block, side: tl.constexpr) -> tuple[Block, Block]:
-    """The token, and the head within its group, of each row of the tile that starts at row `first`."""
-    lane = tl.arange(0, side.tile)
-    if side.tile % side.fold == 0:
-        # Tiles start on whole tokens, so all but one term is the same for every tile.
-        return first // side.fold + lane // side.fold, lane % side.fold
-    else:
-        return (first + lane) // side.fold, (first + lane) % side.fold
+class Offset(NamedTuple):
+    slot: Block
+    token: Block
+    head: Block
 
 
-@triton.jit
-def lanes(side: tl.constexpr) -> tuple[Block, Block]:
-    """A tile's row numbers as a sum: the part that comes from the thread, and that which comes from the register.
+class Spot(NamedTuple):
+    """Where a tile's rows are: at `origin + near + far`, if they are to be kept.
 
-    The second folds to constants. Kept apart, they cost one address and one bound for a thread, not for each row.
+    `near` is the part that comes from the thread, and `far` that which comes from the register, and folds to constants.
+    Kept apart, they cost a thread one address, and not one for each of its rows.
     """
-    lane = tl.arange(0, side.tile)
-    return lane % side.sweep, lane // side.sweep * side.sweep
+
+    origin: Offset
+    near: Offset
+    far: Offset
+    keep: Block
 
 
 @triton.jit
-def _offsets(array: Tokens, row: Block, side: tl.constexpr) -> Block:
-    return row // side.fold * array.token_stride + row % side.fold * array.head_stride
+def moved(spot: Spot, slots: Block) -> Spot:
+    return Spot(Offset(spot.origin.slot + slots, spot.origin.token, spot.origin.head), spot.near, spot.far, spot.keep)
 
 
 @triton.jit
-def locate(array: Tokens, slot: Block, head: Block, first: Block, side: tl.constexpr) -> Addresses:
-    """The tile that starts at row `first`. `head` is a key head."""
-    origin = array.base + slot * array.slot_stride + head * side.fold * array.head_stride
-    if side.tile % side.fold == 0:
-        near, far = lanes(side)
-        origin += first // side.fold * array.token_stride
-        return Addresses(origin + _offsets(array, near, side), _offsets(array, far, side))
-    else:
-        row = first + tl.arange(0, side.tile)
-        return Addresses(origin + _offsets(array, row, side), tl.zeros_like(row))
+def _step(array: Tokens, by: Offset) -> Block:
+    return by.slot * array.slot_stride + by.token * array.token_stride + by.head * array.head_stride
 
 
 @triton.jit
-def addresses(array: Tokens, slot: Block, head: Block, first: Block, side: tl.constexpr) -> Block:
-    """Likewise for an array with one value a row."""
-    rows = locate(array, slot, head, first, side)
-    return rows.near + rows.far
+def addresses(array: Tokens, spot: Spot) -> Block:
+    """Of each row's first entry."""
+    return array.base + _step(array, spot.origin) + _step(array, spot.near) + _step(array, spot.far)
 
 
 @triton.jit
-def _part(rows: Addresses, keep: Block, width: tl.constexpr, n: tl.constexpr) -> tuple[Block, Block]:
+def _part(array: Tokens, spot: Spot, width: tl.constexpr, n: tl.constexpr) -> tuple[Block, Block]:
     column = width.starts[n] + tl.arange(0, width.parts[n])
-    pointers = rows.near[:, None] + column[None, :] + rows.far[:, None]
+    near = array.base + _step(array, spot.origin) + _step(array, spot.near)
+    pointers = near[:, None] + column[None, :] + _step(array, spot.far)[:, None]
     if width.starts[n] + width.parts[n] > width.size:
-        return pointers, keep[:, None] & (column < width.size)[None, :]
+        return pointers, spot.keep[:, None] & (column < width.size)[None, :]
     else:
-        return pointers, keep[:, None]
+        return pointers, spot.keep[:, None]
 
 
 @triton.jit
-def load(rows: Addresses, keep: Block, width: tl.constexpr) -> Tile:
+def load(array: Tokens, spot: Spot, width: tl.constexpr) -> Tile:
     """Rows that are not kept read as zeros."""
     tile = ()
     for n in tl.static_range(len(width.parts)):
-        pointers, mask = _part(rows, keep, width, n)
+        pointers, mask = _part(array, spot, width, n)
         tile += (tl.load(pointers, mask, other=0.0),)
     return tile
 
 
 @triton.jit
-def store(rows: Addresses, keep: Block, tile: Tile, width: tl.constexpr) -> None:
+def store(array: Tokens, spot: Spot, tile: Tile, width: tl.constexpr) -> None:
     for n in tl.static_range(len(width.parts)):
-        pointers, mask = _part(rows, keep, width, n)
+        pointers, mask = _part(array, spot, width, n)
         tl.store(pointers, tile[n].to(pointers.dtype.element_ty), mask)
 
 
