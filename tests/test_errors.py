@@ -10,7 +10,7 @@ import torch
 from torch import tensor
 
 import attnhub
-from attnhub import Dense, Packed, Spec, SpecError, masks
+from attnhub import Dense, Dropout, Packed, Spec, SpecError, masks, scores
 
 FAR = 2**30
 CAUSAL = masks.causal()
@@ -20,6 +20,14 @@ OFFSETS = tensor([0, 1, 4])
 
 def ints(*shape):
     return torch.zeros(shape, dtype=torch.int32)
+
+
+def bools(*shape):
+    return ints(*shape).bool()
+
+
+def custom(fn, *data):
+    return masks.custom(lambda b, h, i, j, *data: fn(i, *data), *data)
 
 
 def call(q=Q, k=None, v=None, dtypes=(torch.float32,) * 3, **fields):
@@ -66,7 +74,31 @@ MISTAKES = {
     "order must be 'bshd' or 'bhsd', got array[2]": lambda: Dense(ints(2)),
     "lengths must be a torch tensor or a JAX array, got 3": lambda: Dense(lengths=3),
     "cu_seqlens must be a torch tensor or a JAX array, got None": lambda: Packed(None),
-    # building a mask
+    "score must be built with attnhub.scores ... got <function": lambda: Spec(score=lambda s: s),
+    "score must be built with attnhub.scores ... got causal()": lambda: Spec(score=CAUSAL),
+    "bias must be a torch tensor or a JAX array, got 0.0": lambda: Spec(bias=0.0),
+    "dropout must be an attnhub.Dropout ... got 0.1": lambda: Spec(dropout=0.1),
+    "rate must lie in [0, 1), got 1.0": lambda: Dropout(1),
+    "seed must fit 64 bits": lambda: Dropout(0.1, 2**64),
+    "seed must be an integer ... got 0.5": lambda: Dropout(0.1, 0.5),
+    # building a mask or a score
+    "grid must be 1 or 2 or 3 integers, got (2, 2, 2, 2)": lambda: masks.neighborhood((2, 2, 2, 2), 1),
+    "radius must be 1 or 3 integers, got (1, 1)": lambda: masks.neighborhood((2, 2, 2), (1, 1)),
+    "radius must be at least 0, got -1": lambda: masks.neighborhood(4, -1),
+    "grid of [65536, 65536] has more than 2^29": lambda: masks.neighborhood((2**16, 2**16), 1),
+    "blocks' size must be a Python integer, got array[]": lambda: masks.blocks(bools(2, 2), tensor(2)),
+    "selected's block must be at least 1, got 0": lambda: masks.selected(ints(1), 0),
+    "lists 1001 blocks a query; the limit is 1000. Use masks.blocks": lambda: masks.selected(ints(1, 1001), 2),
+    "alibi's slopes must be a torch tensor ... got 0.5": lambda: scores.alibi(0.5),
+    "masks.custom takes a function, got array[4]": lambda: masks.custom(ints(4)),
+    "test_errors.py, line ... TypeError ... takes 2 positional": lambda: masks.custom(lambda i, j: i > j),
+    "returns a traced int, and a mask is a boolean": lambda: custom(lambda i: i),
+    "returns a boolean ... masks.custom": lambda: scores.custom(lambda s, b, h, i, j: s > 0),
+    "[1, 2] is no number": lambda: custom(lambda i, x: i > 0, [1, 2]),
+    "array of data has dtype complex64": lambda: custom(lambda i, x: i > 0, ints(2).cfloat()),
+    "it has ... expression nodes; the limit is 4096": lambda: custom(
+        lambda i: sum(2 ** (i + n) for n in range(200)) > 0
+    ),
     "window's left must be at least 0, got -1. Use None": lambda: masks.window(-1),
     "window's right must be at least 0, got -1. Use None": lambda: masks.window(1, np.int64(-1)),
     "window's left must be an integer ... got (1, 2)": lambda: masks.window((1, 2)),
@@ -85,7 +117,7 @@ MISTAKES = {
     # q, k and v
     "first argument must be an attnhub.Spec ... got array[2]": lambda: attnhub.attention(*[ints(2)] * 4),
     "first argument must be an attnhub.Spec ... got causal()": lambda: attnhub.explain(CAUSAL, *[ints(2)] * 3),
-    "q has shape [4, 2, 8] ... bshd ... [batch, tokens, heads, head size]": lambda: call(PACKED),
+    "q has shape [2, 8] ... bshd ... [batch, tokens, heads, head size]": lambda: call((2, 8)),
     "q has shape [2, 4, 2, 8] ... packed ... [tokens, heads, head size]": lambda: call(layout=Packed(OFFSETS)),
     "q and k must agree in batch, got 2 and 1": lambda: call(k=(1, 4, 2, 8)),
     "q and k must agree in head size, got 8 and 4": lambda: call(k=(2, 4, 2, 4)),
@@ -131,6 +163,45 @@ MISTAKES = {
     "32 bits ... from 0 to 1073741824 ... less than 2^31": lambda: call(q_offset=FAR, mask=masks.window(2**40)),
     "32 bits ... from -1073741824 to 1073741824": lambda: call(q_offset=FAR, kv_offset=-FAR, mask=CAUSAL),
     "expression nodes; the limit is 4096": lambda: call(mask=chain(masks.window(1, 1), 500)),
+    "scale is 1e+39, and scores are float32 ... 2^126": lambda: call(scale=1e39),
+    "scale is -1e+30 ... scale / softcap": lambda: call(scale=-1e30, softcap=1e-10),
+    "bias has shape [2, 4, 4]. Use [sq, sk] = [4, 4] or [b, hq, sq, sk] = [2, 2, 4, 4]": lambda: call(
+        bias=torch.zeros(2, 4, 4)
+    ),
+    "bias has shape [2, 3, 4, 4]. Use [b, hq, sq, sk] = [2, 2, 4, 4], with 1 to broadcast": lambda: call(
+        bias=torch.zeros(2, 3, 4, 4)
+    ),
+    "bias has shape [6, 2, 4, 4] ... [b, hq, sq, sk] = [2, 3, 2, 4, 4]": lambda: call(
+        (2, 3, 4, 2, 8), bias=torch.zeros(6, 2, 4, 4)
+    ),
+    "prefix's n has shape [3, 2]. Use [b] = [2, 3]": lambda: call((2, 3, 4, 2, 8), mask=masks.prefix(ints(3, 2))),
+    "bias has dtype bool. Use float16": lambda: call(bias=bools(4, 4)),
+    "array's keep has dtype float32. Use bool": lambda: call(mask=masks.array(torch.zeros(4, 4))),
+    "bias is indexed by (i, j) ... Packed ... q_start + i": lambda: call(
+        PACKED, layout=Packed(OFFSETS), bias=torch.zeros(4, 4)
+    ),
+    "array's keep is indexed by (i, j)": lambda: call(PACKED, layout=Packed(OFFSETS), mask=masks.array(bools(4, 4))),
+    "blocks' keep is indexed by": lambda: call(PACKED, layout=Packed(OFFSETS), mask=masks.blocks(bools(2, 2), 2)),
+    "blocks' keep has shape [1, 1] ... query blocks, key blocks] = [2, 2, 2]": lambda: call(
+        mask=masks.blocks(bools(1, 1), 3)
+    ),
+    "blocks' keep has shape [2, 2, 2]. Use ... [2, 2, 2, 2]": lambda: call(mask=masks.blocks(bools(2, 2, 2), 2)),
+    "indices has shape [2, 4, 2, 3]. Use [b, hk, sq, n] = [2, 2, 4, 3]": lambda: call(
+        mask=masks.selected(ints(2, 4, 2, 3), 2)
+    ),
+    "indices has shape [2, 4, 3]. Use [b, hk, sq, n]": lambda: call(mask=masks.selected(ints(2, 4, 3), 2)),
+    "indices has shape [4, 2, 3]. Use [hk, total, n] = [2, 4, 3]": lambda: call(
+        PACKED, layout=Packed(OFFSETS), mask=masks.selected(ints(4, 2, 3), 2)
+    ),
+    "slopes has shape [3]. Use [b, hq] = [2, 2]": lambda: call(score=scores.alibi(torch.zeros(3))),
+    "score reads query positions ... align='end'": lambda: call(k=LONGER, score=scores.alibi(torch.zeros(2))),
+    "array 0 has shape [0], so there is nothing in it": lambda: call(mask=custom(lambda i, x: x[i], bools(0))),
+    "array 0 is int32[4], unlike the array that it was traced with": lambda: call(
+        mask=custom(lambda i, x: x[i], bools(4)).with_arrays([ints(4)])
+    ),
+    "custom mask's array 0 has no gradient": lambda: call(
+        mask=custom(lambda i, x: x[i] > 0, torch.ones(4, requires_grad=True))
+    ),
     # contents, which are read on a CPU
     "lengths[1] is 5. It must lie in [0, 4]": lambda: call(layout=Dense(lengths=tensor([4, 5]))),
     "kv_lengths[0] is 2. It must lie in [0, 1]": lambda: call(PACKED, layout=Packed(OFFSETS, kv_lengths=ints(2) + 2)),

@@ -10,6 +10,7 @@ import pytest
 import attnhub
 
 HEAVY = {"torch", "jax", "jaxlib", "triton", "jax_triton", "cutlass", "transformers"}
+PUBLIC = ("masks", "scores", "ops", "errors")
 
 
 def output_of(code):
@@ -22,6 +23,8 @@ def test_import_loads_no_framework_or_kernel_language():
     loaded = output_of(
         "import sys, attnhub, attnhub.plugin, attnhub.integrations.transformers\n"
         "attnhub.Spec(mask=attnhub.masks.causal()), attnhub.backends()\n"
+        "shown = attnhub.masks.custom(lambda b, h, i, j: i % 2 == j).show(2, 2)\n"
+        "repr(shown), shown._repr_png_()\n"
         "print(*sys.modules)"
     )
     assert "attnhub.backends.triton" in loaded
@@ -31,7 +34,7 @@ def test_import_loads_no_framework_or_kernel_language():
 def test_spec_imports_nothing_that_comes_after_it():
     package = Path(attnhub.__file__).parent
     imported = set()
-    for path in [*package.glob("spec/**/*.py"), package / "masks.py", package / "errors.py"]:
+    for path in [*package.glob("spec/**/*.py"), *(package / f"{name}.py" for name in PUBLIC)]:
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 imported |= {alias.name for alias in node.names}

@@ -31,6 +31,7 @@ def full_spec(array):
 
 def test_defaults():
     unset = dict.fromkeys(["mask", "align", "q_offset", "kv_offset", "scale", "softcap", "sinks", "out_dtype"])
+    unset |= dict.fromkeys(["score", "bias", "dropout"])
     assert Spec().fields() == unset | {"layout": "bshd", "deterministic": False}
 
 
@@ -141,7 +142,7 @@ def test_empty_arrays_are_valid_with_every_mask(b, sq, sk):
     assert torch.equal(out, torch.zeros_like(q)) and torch.equal(lse, torch.full((b, 1, sq), -torch.inf))
 
 
-@pytest.mark.parametrize("page", ["spec.md", "transformers.md"])
+@pytest.mark.parametrize("page", ["spec.md", "masks.md", "transformers.md"])
 def test_manual_examples_run(page):
     text = (Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8")
     examples = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
