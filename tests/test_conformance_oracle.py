@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import attnhub
 import attnhub_conformance
-from attnhub_conformance import Array, Call, Ramp, mask
+from attnhub_conformance import Array, Call, Dropout, Noise, OneHot, Ramp, mask, score
+from attnhub_conformance.arrays import contents
 from attnhub_conformance.cases.faults import KNOWN
 from attnhub_conformance.cases.pictures import PICTURES
 from attnhub_conformance.dtypes import Stored, rounded
@@ -18,13 +20,15 @@ from attnhub_conformance.oracle import Attention
 from attnhub_conformance.reference import reference
 from attnhub_conformance.sequences import batches
 
+READ_TWICE = (((4,), "float64"), ((), "float64"), ((6,), "int32"), ((2,), "float64"))
+
 
 @pytest.mark.parametrize("name", [name for name in KNOWN if "over_65535" not in name])
 def test_oracle_gives_the_stated_results(name):
     call, stated = KNOWN[name]
     for result, values in stated.items():
         got = reference(call)[result].values
-        got = (got if result in ("lse", "dsinks") else got[..., call.values.dim]).ravel()
+        got = (got if result in ("lse", "dsinks", "dbias") else got[..., call.values.dim]).ravel()
         np.testing.assert_allclose(got, np.broadcast_to(values, got.shape), rtol=1e-6, atol=1e-6, err_msg=result)
 
 
@@ -57,6 +61,64 @@ def test_gradients_are_the_slopes_of_out_and_lse():
     assert reference(call)["dsinks"].values[0] == pytest.approx(
         (loss(up, rows) - loss(down, rows)) / (2 * step), rel=1e-6
     )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        score("custom", "every_op", 0.7),
+        score("custom", "undefined_ahead"),
+        score("custom", "t5", Noise((12, 2), "float64")),
+        score("alibi", Noise((1, 2), "float64")),
+        score("custom", "reads_twice", *(Noise(n, dtype) for n, dtype in READ_TWICE)),
+    ],
+    ids=repr,
+)
+def test_gradients_through_a_score_a_bias_and_dropout_are_slopes(function):
+    call = Call(6, 6, hk=2, d=3, dtype="float64", softcap=4.0, mask=mask("causal"), loss="both", score=function)
+    call = call.but(bias=Noise((1, 2, 1, 6), "float64"), dropout=Dropout(0.3, 1))
+    rows, (batch,) = token_rows(call), batches(call)
+
+    def loss(name, change):
+        moved, given = call, rows
+        if name in rows:
+            given = rows | {name: Stored(rows[name].values + change[0], "float64")}
+        else:
+            values = contents(call.learned()[name]) + change
+            array = Array(tuple(values.ravel()), "float64", shape=values.shape)
+            args = tuple(array if name == f"score.{n}" else arg for n, arg in enumerate(function.args))
+            moved = call.but(score=score(function.kind, *args), bias=array if name == "bias" else call.bias)
+        part = Attention(moved, batch, given)
+        return (part.results()["out"] * part.dout).sum() + (part.results()["lse"] * part.dlse).sum()
+
+    for name in (*"qkv", *call.learned()):
+        gradient = reference(call)[f"d{name}"].values
+        step = 1e-7 * np.random.default_rng(0).standard_normal(gradient.shape)
+        assert (gradient * step).sum() == pytest.approx((loss(name, step) - loss(name, -step)) / 2, rel=1e-5), name
+
+
+def test_tolerance_grows_with_a_scores_slope_and_its_rounding():
+    plain = Call(1, 1, dtype="float32", scale=1.0, values=Ramp(q=1.0, k=(3,)))
+    f, unit = 2**-22 * 4, 2**-22
+    biased = reference(plain.but(bias=Array((1000.0,), "float32", rows=1)))["lse"]
+    np.testing.assert_allclose(biased.bound, 2 * f + 2 * unit * 1003 + unit * 1003)
+    zero = Array((0.0,), "float32")
+    steep = plain.but(score=score("custom", "reads_twice", zero, Array(50.0, "float32"), Array((0,)), zero))
+    np.testing.assert_allclose(reference(steep)["lse"].bound, 50 * 2 * f + 2 * unit * 150 + 3 * unit * 150)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_dropout_keeps_its_share_independently_along_every_axis(rate):
+    call = Call(64, 64, b=8, hk=8, values=OneHot())
+    kept, other_seed = (reference(call.but(dropout=Dropout(rate, n)))["out"].values > 0 for n in (0, 2**32))
+    assert kept.mean() == pytest.approx(1 - rate, abs=0.004)
+    for other in (other_seed, *(np.roll(kept, 1, axis) for axis in range(4))):
+        assert (kept & other).mean() == pytest.approx((1 - rate) ** 2, abs=0.005)
+
+
+def test_functions_use_every_op():
+    source = Path(attnhub_conformance.__file__).with_name("functions.py").read_text()
+    assert [name for name in attnhub.ops.__all__ if f"ops.{name}(" not in source] == []
 
 
 def test_oracle_agrees_with_torchs_own_attention_on_grouped_heads():

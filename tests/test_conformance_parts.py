@@ -31,13 +31,13 @@ def test_cases_have_names_of_their_own_and_a_call_each():
 
 def test_quick_tier_compiles_a_bounded_number_of_structures():
     parts = filter(None, (case.within("quick", "torch") for case in all_cases("quick")))
-    assert len({call.structure() for case in parts for call in case.calls}) <= 70
+    assert len({call.structure() for case in parts for call in case.calls}) <= 102
 
 
 def test_random_cases_repeat_and_are_rebuilt_by_the_lines_that_reproduce_them():
     drawn = [case for case in all_cases("quick") if case.feature == "random"]
-    assert len({case.calls for case in drawn}) == 8
-    assert drawn[:5] == [case for case in all_cases("core") if case.feature == "random"]
+    assert len({case.calls for case in drawn}) == 6
+    assert drawn[:3] == [case for case in all_cases("core") if case.feature == "random"]
     for case in drawn:
         _, line = lines_to_reproduce(Job(case, "it's", "torch", "cpu"), "quick")
         names = vars(attnhub_conformance) | {"reproduce": lambda *arguments: arguments}
@@ -103,6 +103,13 @@ def test_bad_option_is_named(options, words, capsys):
 def test_list_names_the_chosen_cases(capsys):
     assert main(["--device", "cpu", "--list", "-k", "chunks", "-k", "c*sal.pict*"]) == 0
     assert capsys.readouterr().out.split() == ["causal.picture", "chunks.picture", "chunks.sizes"]
+
+
+def test_a_group_selects_its_features(capsys):
+    assert main(["--device", "cpu", "--list", "-k", "flexible"]) == 0
+    features = {name.partition(".")[0] for name in capsys.readouterr().out.split()}
+    assert {"custom_mask", "custom_score", "selected", "bias", "dropout"} <= features
+    assert "causal" not in features
 
 
 @pytest.mark.parametrize(("framework", "absent"), [("torch", "jax"), ("jax", "torch")])

@@ -89,7 +89,7 @@ class Real:
         if exponent < 0:
             inverse = self.number.through(np.reciprocal)
             return self.chained(inverse, -inverse * inverse) ** -exponent
-        return real(math.prod([self] * exponent))  # type: ignore[arg-type]
+        return real(math.prod([self] * exponent))
 
     def __rpow__(self, base: Any) -> Real:
         return real(base) ** self
@@ -98,26 +98,26 @@ class Real:
         return self + -real(other)
 
     def __rsub__(self, other: Any) -> Real:
-        return -self + other
+        return real(other) - self
 
     def __truediv__(self, other: Any) -> Real:
         return self * real(other) ** -1
 
     def __rtruediv__(self, other: Any) -> Real:
-        return self**-1 * other
+        return real(other) / self
 
     def __floordiv__(self, other: Any) -> Real:
         return real(self.number.value // real(other).number.value)
 
     def __mod__(self, other: Any) -> Real:
-        return self - self // other * other
+        return self - self // real(other) * real(other)
 
     def __abs__(self) -> Real:
         return _larger(self, -self)
 
     __radd__, __rmul__ = __add__, __mul__
     __lt__, __le__, __gt__, __ge__ = map(_comparison, (np.less, np.less_equal, np.greater, np.greater_equal))
-    __eq__, __ne__ = map(_comparison, (np.equal, np.not_equal))  # type: ignore[assignment]
+    __eq__, __ne__ = map(_comparison, (np.equal, np.not_equal))
 
 
 def real(x: Any) -> Real:

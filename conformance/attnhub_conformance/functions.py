@@ -99,7 +99,7 @@ def ignores_the_logit(ops: X, s: X, b: X, h: X, i: X, j: X) -> X:
 
 @_named
 def t5(ops: X, s: X, b: X, h: X, i: X, j: X, table: X, *, q_pos: X, kv_pos: X) -> X:
-    """A learned `[buckets, hq]` table: a bucket for each near distance, coarser ones further off, half for each side."""
+    """A learned `[buckets, hq]` table: half for each side, with a bucket for each near distance, then coarser ones."""
     half, far = len(table) // 2, abs(q_pos - kv_pos)
     bucket = ops.minimum(ops.where(far < 4, far, 4 + far // 16), half - 1)
     return s + table[bucket + ops.where(kv_pos > q_pos, half, 0), h]

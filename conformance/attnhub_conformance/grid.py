@@ -8,7 +8,6 @@ import numpy as np
 from attnhub_conformance.arithmetic import Ops, Table
 from attnhub_conformance.arrays import contents
 from attnhub_conformance.call import Array, Call, Noise
-from attnhub_conformance.dtypes import Values
 from attnhub_conformance.functions import FUNCTIONS
 from attnhub_conformance.sequences import Batch
 

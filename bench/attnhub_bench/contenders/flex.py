@@ -127,8 +127,8 @@ def _block_masks(inputs: Inputs, variant: str) -> Callable[[], Any]:
         table, lists = build()
         keep = mods.table_mask(case, table)
         mask_mod = (lambda b, h, i, j: keep(b, h * fold, i // fold, j)) if folded else keep
-        both_ways: list[Any] = [*lists, *[None] * (8 - len(lists))]
-        return BlockMask((case.sq * fold, case.sk), *both_ways, size, mask_mod)
+        arguments: list[Any] = [*lists, *[None] * (8 - len(lists)), size, mask_mod]  # no lists by key unless training
+        return BlockMask((case.sq * fold, case.sk), *arguments)
 
     return block_mask
 

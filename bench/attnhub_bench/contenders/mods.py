@@ -92,7 +92,7 @@ def table_blocks(case: Case, table: Tensor, block_q: int, block_k: int, *, each_
     """As `classify_blocks`, but from a `key_table`, without visiting every entry."""
     rows, columns = min(block_q, table.shape[2]), block_k // case.block
     table = pad(table, (0, -table.shape[3] % columns, 0, -table.shape[2] % rows))
-    blocks = table.unflatten(3, (-1, columns)).unflatten(2, (-1, rows))
+    blocks = table.reshape(*table.shape[:2], table.shape[2] // rows, rows, -1, columns)
     some, every = blocks.any(dim=(3, 5)), blocks.all(dim=(3, 5))
     if not each_head:
         some, every = some.any(1, keepdim=True), every.all(1, keepdim=True)

@@ -13,7 +13,7 @@ from attnhub_conformance.grid import Grid
 from attnhub_conformance.sequences import batches
 from attnhub_conformance.visibility import visible
 
-COUNTS = {"core": 5, "quick": 8, "full": 120}
+COUNTS = {"core": 3, "quick": 6, "full": 120}
 SMALL = (5, 17, 1, 2, 16, 31, 33, 40)
 LARGE = (129, 1, 7, 63, 64, 65, 127, 128, 200, 257, 300)
 

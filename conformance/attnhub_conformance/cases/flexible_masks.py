@@ -62,6 +62,7 @@ _CUSTOM = (
     case(
         "custom_mask.keywords_when_dense",
         *(_keywords(ragged(FP16.but(sq=sq, sk=sk, hk=1, align="end"), sq, sk)) for sq, sk in FEW),
+        core=0,
     ),
     sweep(
         "custom_mask.per_head_with_huge_constants",

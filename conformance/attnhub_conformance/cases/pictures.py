@@ -65,7 +65,11 @@ PICTURES = {
         ),
     ),
     "selected.picture": (
-        picture(mask("selected", Array((2, 0, -1, 1, -1, -1, 1, 1), shape=(1, 1, 4, 2)), 2), "##..# ..##. ..... ..##."),
+        picture(
+            mask("selected", Array((2, 0, -1, 1, -1, -1, 1, 1), "int64", shape=(1, 1, 4, 2)), 2),
+            "##..# ..##. ..... ..##.",
+            group=3,
+        ),
     ),
     "array.picture": (picture(mask("array", Array((0, 1, 1, 1, 0, 0), "bool", rows=2)), ".## #.."),),
     "dilated.picture": (picture(mask("custom", "dilated", 4, 2), "#.#.#... .#.#.#.. ..#.#.#. ...#.#.#", align="end"),),

@@ -94,7 +94,7 @@ _ALIBI = (
         lambda sq, sk: FP16.but(
             b=2, score=score("alibi", SLOPES.but(rows=2)), q_offset=10**9 + sk // 2, kv_offset=10**9, frozen=True
         ),
-        core=0,
+        full_only=True,
     ),
     case(
         "alibi.when_packed",
