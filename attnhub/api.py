@@ -9,7 +9,7 @@ from attnhub.dispatch.naming import named
 from attnhub.dispatch.report import Report, report
 from attnhub.errors import SpecError
 from attnhub.frameworks import framework_of
-from attnhub.frameworks.batch import batch_of, flatten, flatten_call, restore
+from attnhub.frameworks.batch import batch_of, copied_by_flattening, flatten, flatten_call, restore
 from attnhub.spec.record import brief
 from attnhub.spec.spec import Spec
 
@@ -74,6 +74,7 @@ def explain(spec: Spec, q: A, k: A, v: A, *, return_lse: bool = False, backend: 
         _not_a_spec(spec)
     framework, batch = framework_of(q), batch_of(spec, q)
     problem, copied = framework.describe(*flatten_call(batch, spec, q, k, v), bool(return_lse), batch)
+    copied = tuple(dict.fromkeys((*copied, *copied_by_flattening(batch, q=q, k=k, v=v))))
     return report(problem, named(backend), copied, framework.learned(spec, problem))
 
 

@@ -91,6 +91,11 @@ def test_batch_axes_act_as_one(batch, convert):
     np.testing.assert_allclose(dbias, dwhole, atol=1e-5, strict=True)
 
 
+def test_explain_names_what_flattening_copies():
+    x = torch.zeros(2, 1, 3, 5, 2, 4)
+    assert attnhub.explain(Spec(), x, x[:1].expand_as(x), x[:1, :, :1].expand_as(x)).copied == ("k",)
+
+
 def test_only_the_gradients_asked_for_are_needed_and_the_forward_call_refuses(install):
     toy = Toy()
     toy.capabilities = [dataclasses.replace(toy.capabilities[0], features=FEATURES - {"scattered_gradients"})]

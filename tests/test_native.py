@@ -36,6 +36,12 @@ def test_causal_with_a_nonpositive_scale_is_refused(scale):
         attnhub.attention(CAUSAL.replace(scale=scale), x, x, x, backend="native")
 
 
+def test_a_decoding_steps_causal_mask_hides_nothing():
+    q, k = torch.zeros(1, 1, 1, 1), torch.arange(3.0).reshape(1, 3, 1, 1)
+    assert attnhub.attention(CAUSAL.replace(align="end"), q, k, k, backend="native").item() == 1
+    assert attnhub.attention(CAUSAL.replace(align="start"), q, k, k, backend="native").item() == 0
+
+
 def test_a_scale_that_underflows_float32_still_hides_keys():
     x = torch.arange(3.0).reshape(1, 3, 1, 1)
     assert attnhub.attention(CAUSAL.replace(scale=1e-50), x, x, x).flatten().tolist() == [0, 0.5, 1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -21,8 +22,9 @@ class Flat(NamedTuple):
 
 
 def batch_of(spec: Spec, q: Array) -> Batch:
-    layout = spec.key[1]
-    if (type(layout) is tuple and layout[0] is Packed) or q.ndim == 4 or q.ndim < 3:
+    if (
+        q.ndim == 4 or spec.key[1][0] is Packed or q.ndim < 3
+    ):  # The layout is a name, or a key that starts with its class.
         return None
     return tuple(q.shape[:-3])
 
@@ -41,6 +43,16 @@ def flatten(batch: Batch, name: str, x: Array, trailing: int = 3) -> Array:
     if x.ndim != len(batch) + trailing or x.shape[:-trailing] != batch:
         raise SpecError(f"{name} has shape {list(x.shape)}. Use q's batch axes, {list(batch)}, and {trailing} more.")
     return x.reshape((math.prod(batch), *x.shape[-trailing:]))
+
+
+def copied_by_flattening(batch: Batch, **inputs: Array) -> tuple[str, ...]:
+    """Those whose batch axes have no common stride. JAX's arrays have none at all."""
+
+    def is_view(x: Array) -> bool:
+        axes = [(size, stride) for size, stride in zip(batch or (), x.stride(), strict=False) if size > 1]
+        return 0 in x.shape or all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(axes))
+
+    return tuple(name for name, x in inputs.items() if hasattr(x, "stride") and not is_view(x))
 
 
 def restore(batch: Batch, x: Array | None) -> Array:

@@ -32,9 +32,10 @@ def describe(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, batch: Batc
     inputs = {"q": q, "k": k, "v": v}
     check_tensors(inputs | {f"spec.arrays[{slot}]": array for slot, array in enumerate(spec.arrays)}, q.device)
     context = Context("torch", device_of(q.device), lse, torch.are_deterministic_algorithms_enabled(), tf32(q), batch)
-    q_info, k_info, v_info = map(info_when_readable, (q, k, v))
+    copied = tuple(name for name, x in inputs.items() if not readable(x))
+    q_info, k_info, v_info = (info_when_readable(x) if copied else info(x) for x in (q, k, v))
     problem = check(spec, q_info, k_info, v_info, [info(array) for array in spec.arrays], context)
-    return problem, tuple(name for name, x in inputs.items() if not readable(x))
+    return problem, copied
 
 
 def check_tensors(tensors: dict[str, Tensor], device: torch.device) -> None:
@@ -64,9 +65,11 @@ def readable(x: Tensor) -> bool:
         return True
     if x.stride(-1) != 1 and x.shape[-1] != 1:
         return False
+    if not x.is_cuda:
+        return True
     unit = math.gcd(x.shape[-1], 16 // x.element_size())
     strides = (stride for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1)
-    return not x.is_cuda or (x.data_ptr() % 16 == 0 and all(stride % unit == 0 for stride in strides))
+    return x.data_ptr() % 16 == 0 and all(stride % unit == 0 for stride in strides)
 
 
 def make_readable(x: Tensor) -> Tensor:

@@ -60,6 +60,9 @@ def check(
         data.check("sinks", given["sinks"], FLOAT_DTYPES, {"[hq]": (sizes.hq,)})
     own_keys = layout.get("cu_seqlens_k") is not None or layout.get("kv_lengths") is not None
     at = Positions(data, given["align"], given["q_offset"], given["kv_offset"], own_keys)
+    last_query_only = sizes.sq == 1 and given["align"] == "end" and bounds.faulty is expr.FALSE
+    if last_query_only and given["mask"] is not None and as_window(given["mask"]) == (None, 0):
+        given["mask"] = None  # It hides nothing, and more backends take a call without one.
     mask, most_keys, grid = MaskLowering(data, at).lower(given["mask"])
     score = lower_score(given["score"], given["bias"], data, at)
     scored = (*(given["score"].arrays if given["score"] else ()), given["bias"])

@@ -27,6 +27,7 @@ they come from an int64 array. Floats have the precision of the softmax, whateve
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
 import weakref
@@ -242,8 +243,14 @@ def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True) 
     return list(order)
 
 
+@functools.lru_cache(maxsize=256)
+def ordered(roots: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    """`walk`, remembered: every new length of a call has the same graphs."""
+    return tuple(walk(roots))
+
+
 def within_limit(name: str, graph: Expr) -> Expr:
-    if (nodes := len(walk([graph]))) > MAX_NODES:
+    if (nodes := len(ordered((graph,)))) > MAX_NODES:
         raise SpecError(f"{name} has {nodes} expression nodes; the limit is {MAX_NODES}.")
     return graph
 
@@ -292,12 +299,12 @@ PYTHON: dict[str, Callable[..., Any]] = {
 
 def evaluate(roots: Iterable[Expr], table: Mapping[str, Callable[..., _T]], variables: Mapping[str, _T]) -> list[_T]:
     """The roots' values. `table[op]` gets a node's value, if it has one, and then its evaluated arguments."""
-    roots = list(roots)
+    roots = tuple(roots)
     values: dict[Expr, _T] = {}
-    for current in walk(roots):
+    for current in ordered(roots):
         if current.op == "var":
             values[current] = variables[current.value]
         else:
             lead = () if current.value is None else (current.value,)
-            values[current] = table[current.op](*lead, *(values[arg] for arg in current.args))
+            values[current] = table[current.op](*lead, *map(values.__getitem__, current.args))
     return [values[root] for root in roots]

@@ -206,7 +206,7 @@ class Problem:
         rows = {q_len * eighth // 8 for eighth in (1, 3, 5, 7)}
         bounds = key_ranges(self.mask)[:2]
         keys = float(kv_len)
-        if all(part.op in table or part.op == "var" for part in expr.walk(bounds)):
+        if all(part.op in table or part.op == "var" for part in expr.ordered(bounds)):
             ranges = [expr.evaluate(bounds, table, known | {"i": row}) for row in rows]
             keys = sum(max(stop - start, 0) for start, stop in ranges) / len(rows)
         return min(keys, self.most_keys or keys)

@@ -25,7 +25,14 @@ def bind_forward(problem: Problem) -> Forward:
 
 def bind_backward(problem: Problem) -> Backward:
     run = _bind(cudnn_backward, problem)
-    return lambda q, k, v, arrays, out, lse, dout, dlse: Gradients._make((*run(q, k, v, out, lse, dout), None, ()))
+
+    def backward(
+        q: Array, k: Array, v: Array, arrays: Sequence[Array], out: Array, lse: Array, dout: Array, dlse: object
+    ) -> Gradients:
+        dq, dk, dv = run(q, k, v, out, lse, dout)
+        return Gradients(dq, dk, dv)
+
+    return backward
 
 
 def _bind(kernel: Callable[..., list[Array]], problem: Problem) -> Callable[..., list[Array]]:

@@ -36,6 +36,7 @@ def bind_backward(problem: Problem) -> Backward:
         q: Tensor, k: Tensor, v: Tensor, arrays: Sequence[Tensor], out: Tensor, lse: Tensor, dout: Tensor, dlse: object
     ) -> Gradients:
         inputs = (turn(x.to(lse.dtype)) for x in (dout, q, k, v, out))
-        return Gradients(*(turn(x).to(q.dtype) for x in cpu_flash_backward(*inputs, lse, 0.0, causal, scale=scale)))
+        dq, dk, dv = (turn(x).to(q.dtype) for x in cpu_flash_backward(*inputs, lse, 0.0, causal, scale=scale))
+        return Gradients(dq, dk, dv)
 
     return backward

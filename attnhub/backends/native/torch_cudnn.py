@@ -36,7 +36,8 @@ def bind_backward(problem: Problem) -> Backward:
     ) -> Gradients:
         tensors = (view_out(dout.contiguous()), *inputs(q, k, v), view_out(out), lse.unsqueeze(-1))
         gradients = cudnn_backward(*tensors, *unused, problem.sq, problem.sk, 0.0, causal, scale=problem.scale)
-        return Gradients(*map(turn, gradients))
+        dq, dk, dv = map(turn, gradients)
+        return Gradients(dq, dk, dv)
 
     return backward
 
