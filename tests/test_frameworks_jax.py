@@ -122,3 +122,19 @@ def test_forward_mode_derivative_raises():
 def test_use_acts_while_tracing():
     with attnhub.use("native"), pytest.raises(UnsupportedError, match="'native'"):
         jax.jit(lambda q: loss(SPEC.replace(softcap=1.0), q, K, V))(Q)
+
+
+def test_a_replicated_arrays_gradient_is_summed_under_shard_map():
+    mesh, batch = jax.sharding.AbstractMesh((2,), ("b",)), jax.sharding.PartitionSpec("b")
+    specs = (jax.sharding.PartitionSpec(), batch)
+
+    def gradient(bias, q):
+        return jax.grad(lambda bias: attnhub.attention(Spec(bias=bias), q, q, q).sum())(bias)
+
+    inputs = [
+        jax.ShapeDtypeStruct(shape, jnp.float32, sharding=jax.NamedSharding(mesh, spec))
+        for shape, spec in zip(((5, 5), Q.shape), specs, strict=True)
+    ]
+    assert "psum" in str(
+        jax.make_jaxpr(jax.shard_map(gradient, mesh=mesh, in_specs=specs, out_specs=specs[0]))(*inputs)
+    )

@@ -134,7 +134,17 @@ def _differentiable(problem: Problem, name: str | None, tune_first: Callable[...
         return dq, dk, dv, by_slot(problem, slots, dsinks, darrays)
 
     attention.defvjp(forward, backward, symbolic_zeros=True)
-    return attention
+    return lambda *inputs: attention(*_varying_alike(inputs))
+
+
+def _varying_alike(inputs: tuple[Any, ...]) -> Any:
+    """Under shard_map, this makes JAX sum a replicated array's gradient over the shards that read it."""
+
+    def axes(x: Array) -> Any:
+        return jax.typeof(x).manual_axis_type.varying
+
+    varying = frozenset().union(*map(axes, jax.tree.leaves(inputs)))
+    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(varying - axes(x)), to="varying"), inputs)
 
 
 def _opaque(function: Callable[..., Any]) -> Callable[..., Any]:
