@@ -38,14 +38,16 @@ def _share(problem: Problem, host: Host) -> float:
     starts, stops = np.broadcast_arrays(*host((start, stop), queries), queries["i"])[:2]
     first = np.where(starts < stops, starts, problem.sk).min(1, keepdims=True) // TILE
     last = (np.where(starts < stops, stops, 0).max(1, keepdims=True) - 1) // TILE
+    in_range = float(np.maximum(last - first + 1, 0).mean()) / key_tiles
     if rest is None:
-        return float(np.maximum(last - first + 1, 0).mean()) / key_tiles
+        return in_range
 
     columns, intervals = _spread(key_tiles, max(_COLUMNS // thinning, 64)), tile_intervals(rest)
     of_queries = host(intervals.query_terms, queries)
     of_keys = host(intervals.key_terms, {"j": _tokens(columns, problem.sk)})
     extremes = _extremes("q", of_queries) | {name: x.T for name, x in _extremes("kv", of_keys).items()}
-    return float((host([intervals.some], extremes)[0] & (first <= columns) & (columns <= last)).mean())
+    some, within = host([intervals.some], extremes)[0], (first <= columns) & (columns <= last)
+    return in_range * float((some & within).sum() / within.sum()) if within.any() else in_range
 
 
 def _spread(count: int, most: int) -> Any:
