@@ -223,6 +223,15 @@ def test_private_any_autocast():
     assert not torch_private.any_autocast()
 
 
+def test_private_empty_on_gpu():
+    if torch.cuda.is_available():
+        found = torch_private.empty_on_gpu((2, 3), (3, 1), torch.int8)
+        assert (found.shape, found.stride(), found.dtype, found.is_cuda) == ((2, 3), (3, 1), torch.int8, True)
+    else:
+        with pytest.raises(RuntimeError, match="PyTuple_CheckExact"):  # raised before the driver is needed
+            torch_private.empty_on_gpu([2, 3], [3, 1], torch.int8)
+
+
 def test_private_forward_mode():
     with forward_ad.dual_level():
         assert torch_private.forward_mode()

@@ -13,12 +13,15 @@ __all__ = [
     "cudnn",
     "cudnn_backward",
     "current_stream",
+    "empty_on_gpu",
     "forward_mode",
     "is_plain",
     "register_pytree_node",
 ]
 
 any_autocast = torch._C._is_any_autocast_enabled
+# (shape, strides, dtype), on the current GPU. It skips the dispatcher, which is half of what torch.empty costs.
+empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 # The kernels behind scaled_dot_product_attention, which neither returns lse nor takes it back.
 cpu_flash = torch._scaled_dot_product_flash_attention_for_cpu
 cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default

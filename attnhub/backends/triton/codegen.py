@@ -68,11 +68,6 @@ def guarded(index: Expr, side: int) -> Expr:
     return expr.node("guarded", "int", side, index)
 
 
-def in_strips(load: Expr) -> Expr:
-    """A load of a whole tile, whose last two indices are guarded i and j."""
-    return expr.node("strips", load.kind, load.value, *load.args[:-1], expr.var("kv_base"), expr.var("kv_lane"))
-
-
 class Body:
     """A function's statements, each of which is written once. `variables` gives the text of the graph's."""
 
@@ -103,8 +98,6 @@ class Body:
             return f"data.numbers[{part.value:d}]"
         if op == "guarded":
             return args[0]
-        if op == "strips":
-            return _strips(part, args)
         if op == "load":
             return _load(part, args)
         if op in ("floordiv", "mod") and last.op == "const" and last.value.bit_count() == 1:
@@ -131,9 +124,3 @@ def _load(part: Expr, indices: list[str]) -> str:
         if index.op == "guarded"
     ]
     return f"widen(tl.load({pointer}, {' & '.join(guards)}, other=0))" if guards else f"widen(tl.load({pointer}))"
-
-
-def _strips(part: Expr, args: list[str]) -> str:
-    *indices, base, lane = args
-    rows = address(f"data.arrays[{part.value:d}]", indices)
-    return f"widen(load_strips({rows}, {indices[-1]} < data.tokens[0].to(tl.int32), {base}, {lane}, data.tokens[1]))"

@@ -22,7 +22,7 @@ class Config:
     tile_k: int
     warps: int
     stages: int
-    registers: int | None = None  # A cap lets more blocks share a multiprocessor.
+    registers: int | None = None  # A cap lets more blocks share a multiprocessor. 255 marks a tile that needs them all.
 
     def __str__(self) -> str:
         return f"{self.tile_q}x{self.tile_k}w{self.warps}s{self.stages}{f'r{self.registers}' if self.registers else ''}"
@@ -76,7 +76,7 @@ _16_BIT = (
     ),
     _Row(
         256,
-        [(_C(128, 128, 8, 3), 1), (_C(64, 64, 4, 3), 0.96), (_C(128, 32, 4, 3), 0.88), (_C(64, 32, 4, 3), 0.87)],
+        [(_C(128, 128, 8, 3), 1), (_C(64, 64, 4, 3), 0.96), (_C(128, 32, 4, 3, 255), 0.88), (_C(64, 32, 4, 3), 0.87)],
         [
             (_B(_C(128, 64, 8, 3), _C(64, 128, 8, 3)), 1),
             (_B(_C(128, 64, 8, 3), _C(32, 64, 4, 3)), 0.93),

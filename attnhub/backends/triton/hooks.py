@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from attnhub.backends.triton import codegen
 from attnhub.backends.triton.codegen import Body
 from attnhub.backends.triton.grids import GridTiling
-from attnhub.backends.triton.kernels.scores import load_strips, tanh
+from attnhub.backends.triton.kernels.scores import tanh
 from attnhub.frameworks.triton import define
 from attnhub.plugin import (
     Expr,
@@ -30,7 +30,6 @@ from attnhub.plugin import (
 )
 
 _INDEX = {"q": expr.i, "kv": expr.j}
-PLAIN = [False]
 _GUARDED = (codegen.guarded(expr.i, 0), codegen.guarded(expr.j, 1))
 
 
@@ -43,7 +42,6 @@ class Graphs(NamedTuple):
     kept: Expr | None  # by dropout
     scattered: tuple[int, ...]  # the arrays whose gradients `sites` places
     whole: frozenset[Expr]  # clamps of i or j that change no valid token
-    vectors: frozenset[int]  # see `Reads`
     grid: GridTiling | None
     own_keys: bool
     held: int | None  # the bias's slot, for a kernel that loads its tile once
@@ -76,7 +74,7 @@ class Hooks:
         reads = _reads((*graphs.sequences[:4], *ranges))
         self.per_slot, self.per_head = "b" in reads, "h" in reads
         source = self._rows(ranges) + self._rest(ranges.rest) + self._scores()
-        self._module = define(codegen.HELPERS + source, {"load_strips": load_strips, "tanh": tanh})
+        self._module = define(codegen.HELPERS + source, {"tanh": tanh})
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_module"), name)
@@ -210,11 +208,7 @@ class Hooks:
             indices = (
                 _GUARDED["j" in old.reads] if old in whole else new for old, new in zip(part.args, args, strict=True)
             )
-            load = expr.node("load", part.kind, part.value, *indices)
-            tiled = (
-                part.value in self._graphs.vectors and load.args[-2:] == _GUARDED and "j" not in _reads(load.args[:-1])
-            )
-            return codegen.in_strips(load) if tiled and not PLAIN[0] else load
+            return expr.node("load", part.kind, part.value, *indices)
 
         return expr.rewrite(roots, change)
 

@@ -79,7 +79,6 @@ class Operands:
                 kept,
                 scattered,
                 self.reads.whole,
-                self.reads.vectors,
                 grid,
                 own_keys,
                 held,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,13 +16,15 @@ from attnhub.spec.problem import Device
 _kernels: dict[Hashable, Any] = {}
 
 
-def compile_all(entries: Sequence[Entry], device: Device) -> list[Any]:
-    """Triton's CompiledKernel for each entry. New ones compile side by side, mostly outside Python."""
+def compile_all(
+    entries: Sequence[Entry], device: Device, then: Callable[[Any], Any] = lambda kernel: kernel
+) -> list[Any]:
+    """Triton's CompiledKernel for each entry. New ones compile side by side, mostly outside Python, and pass `then`."""
     keys = [(entry.function, entry.types, entry.aligned, entry.launch[3:], device) for entry in entries]
     new = {key: entry for key, entry in zip(keys, entries, strict=True) if key not in _kernels}
     if new:
         with ThreadPoolExecutor(len(new)) as pool:
-            _kernels.update(zip(new, pool.map(lambda entry: _compile(entry, device), new.values()), strict=True))
+            _kernels.update(zip(new, pool.map(lambda entry: then(_compile(entry, device)), new.values()), strict=True))
     return [_kernels[key] for key in keys]
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 import triton.language as tl
-from triton.runtime import JITFunction
+from triton.runtime import JITFunction, driver
 from triton.runtime import interpreter as interpreted
 
 from attnhub.frameworks.triton.entry import Entry
@@ -23,6 +23,15 @@ Launcher: TypeAlias = Callable[[int, Sequence[int], Sequence[int]], None]
 
 _SCALARS = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
 _interpreting = threading.Lock()  # The interpreter patches triton.language for the whole process.
+
+
+def build_stub(kernel: Any) -> Any:
+    """Has Triton build the C function that launches the kernel, which takes about as long as compiling it.
+
+    That needs no device, so it can run in any thread, and `launcher` then finds it in the disk cache.
+    """
+    driver.active.launcher_cls(kernel.src, kernel.metadata)
+    return kernel
 
 
 def launcher(entry: Entry, kernel: Any) -> Launcher:

@@ -46,7 +46,9 @@ def to_ship(shapes_each: int) -> list[Family]:
 def unmeasured(count: int, seed: int) -> list[Family]:
     """Random shapes, dealt over all the structures in a random order."""
     rng = random.Random(f"check {seed}")
-    models = [family[0] for family in _workloads()] + _models(_MORE) + _models(_HELD_OUT)
+    models = (
+        [family[0] for family in _workloads() if not _has_one_length(family[0])] + _models(_MORE) + _models(_HELD_OUT)
+    )
     rng.shuffle(models)
     shares = [len(range(place, count, len(models))) for place in range(len(models))]
     return [_draw(model, share, rng) for model, share in zip(models, shares, strict=True) if share]
@@ -61,16 +63,28 @@ def _workloads() -> list[Family]:
     for case in load_cases().values():
         if not missing_feature(case):
             sizes = (case.dtype, case.d, case.dv, case.hq // case.hk)
-            structure = (*sizes, case.mask, case.packed, case.softcap, case.sinks, case.train)
+            structure = (*sizes, case.mask, case.packed, case.softcap, case.sinks, case.alibi, case.bias, case.train)
             families.setdefault(structure, []).append(case)
     return list(families.values())
 
 
 def _draw(model: Case, count: int, rng: random.Random) -> Family:
     """A Latin hypercube over length and amount of work, so that few shapes leave no large gap."""
+    if _has_one_length(model):
+        return [_smaller_batch(model, amount) for amount in _strata(min(count, 3), rng)]
     lengths, amounts = (_strata(count, rng) for _ in range(2))
     draw = _training_shape if model.train else _decode_shape
     return [draw(model, length, amount, rng) for length, amount in zip(lengths, amounts, strict=True)]
+
+
+def _has_one_length(model: Case) -> bool:
+    """Its bias, grid or blocks are sized for the workload's length, so only its batch and heads are drawn."""
+    return model.bias or model.mask in ("neighborhood", "selected", "dilated", "padded")
+
+
+def _smaller_batch(model: Case, amount: float) -> Case:
+    hk = _between(1, model.hk, amount)
+    return replace(model, b=_between(1, model.b, amount), hq=hk * (model.hq // model.hk), hk=hk)
 
 
 def _strata(count: int, rng: random.Random) -> Sequence[float]:

@@ -95,7 +95,8 @@ class Surveyor:
         inputs = make_inputs(case, self._device)
         spec = make_spec(inputs)
         problem, _ = describe(spec, inputs.q, inputs.k, inputs.v, case.train)
-        problem = for_backward(problem, dlse=False) if which == "backward" else problem
+        if which == "backward":
+            problem = for_backward(problem, dlse=False, differentiated=problem.differentiable if case.bias else ())
         backends = [backend for backend in eligible(problem, None) if backend.name in self._settings.backends]
         return _Ready(problem, spec.arrays, offers(problem, backends), {})
 

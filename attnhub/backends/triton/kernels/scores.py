@@ -117,26 +117,6 @@ def scatter(targets: Block, gradient: Block, counted: Block, scores: Scores, pai
 
 
 @triton.jit
-def load_strips(rows: Block, stored: Block, first_key: Block, keys: Block, sk: Block) -> Block:
-    """A tile of an array at (i, j), from the start of each query's row. Queries are the rows or the columns.
-
-    Triton 3.6 stages such a tile in shared memory unswizzled, where rows of 128 bytes would all meet in the same banks.
-    So it is loaded as strips of 16 keys, one after the other.
-    """
-    transposed: tl.constexpr = keys.shape[1] == 1
-    count: tl.constexpr = keys.shape[0] * keys.shape[1]
-    strip, sk = first_key + tl.arange(0, count // 16)[:, None, None] * 16, sk.to(tl.int32)
-    if transposed:
-        j = strip + tl.arange(0, 16)[None, :, None]
-        strips = tl.load(rows[None, :, :] + j, stored[None, :, :] & (j < sk), other=0)
-        return tl.reshape(strips, (count, rows.shape[1]))
-    else:
-        j = strip + tl.arange(0, 16)[None, None, :]
-        strips = tl.load(rows[None, :, :] + j, stored[None, :, :] & (j < sk), other=0)
-        return tl.reshape(tl.permute(strips, (1, 0, 2)), (rows.shape[0], count))
-
-
-@triton.jit
 def tanh(x: Block) -> Block:
     """To a few ulps. The quotient of exponentials cancels near 0, where the Taylor series takes over."""
     y = x * x
