@@ -228,7 +228,7 @@ def test_private_empty_on_gpu():
         found = torch_private.empty_on_gpu((2, 3), (3, 1), torch.int8)
         assert (found.shape, found.stride(), found.dtype, found.is_cuda) == ((2, 3), (3, 1), torch.int8, True)
     else:
-        with pytest.raises(RuntimeError, match="PyTuple_CheckExact"):  # raised before the driver is needed
+        with pytest.raises(RuntimeError, match="PyTuple"):  # raised before the driver is needed
             torch_private.empty_on_gpu([2, 3], [3, 1], torch.int8)
 
 
