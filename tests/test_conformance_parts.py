@@ -31,7 +31,7 @@ def test_cases_have_names_of_their_own_and_a_call_each():
 
 def test_quick_tier_compiles_a_bounded_number_of_structures():
     parts = filter(None, (case.within("quick", "torch") for case in all_cases("quick")))
-    assert len({call.structure() for case in parts for call in case.calls}) <= 102
+    assert len({call.structure() for case in parts for call in case.calls}) <= 105
 
 
 def test_random_cases_repeat_and_are_rebuilt_by_the_lines_that_reproduce_them():

@@ -209,7 +209,7 @@ _SCORES = (
         "sinks.far_from_the_scores",
         FP16.but(sq=9, sk=20, hk=3, sinks=Array((200.0, -200.0, float("-inf")), "float32")),
     ),
-    sweep("lse.gradient_beside_that_of_out", FP16.but(loss="both"), core=0),
+    sweep("lse.gradient_beside_that_of_out", FP16.but(loss="both")),
     case(
         "lse.gradient_when_packed",
         *(packed(FP16.but(loss="both", sinks=sinks(2)), lengths, spare=3) for lengths in ((5, 0, 20), EDGES)),
