@@ -97,7 +97,7 @@ def _kernel_options(case: Case, variant: str) -> dict[str, Any]:
 
 
 def _score_mod(inputs: Inputs) -> Any:
-    case, slopes, bias = inputs.case, inputs.slopes, inputs.bias
+    case, slopes, bias = inputs.case, inputs.slopes, None if inputs.bias is None else inputs.bias.squeeze(0)
     softcap, shift, causal = case.softcap, case.sk - case.sq, case.causal
 
     def score(s: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
@@ -106,7 +106,7 @@ def _score_mod(inputs: Inputs) -> Any:
         if slopes is not None:
             distance = i + shift - j
             s = s - slopes[h] * (distance if causal else distance.abs())
-        return s if bias is None else s + bias[0, h, i, j]
+        return s if bias is None else s + bias[h, i, j]
 
     return score if softcap or case.alibi or case.bias else None
 

@@ -84,7 +84,8 @@ def key_table(inputs: Inputs) -> Tensor:
 def table_mask(case: Case, table: Tensor) -> MaskMod:
     group, block = case.hq // case.hk, case.block
     if case.mask == "padded":
-        return lambda b, h, i, j: table[b, 0, 0, j] & (j <= i)
+        keep = table[:, 0, 0]  # torch 2.11's flex cannot compile a literal index beside traced ones
+        return lambda b, h, i, j: keep[b, j] & (j <= i)
     return lambda b, h, i, j: table[b, h // group, i, j // block] & (j <= i)
 
 
