@@ -191,5 +191,5 @@ def test_format_1_still_opens(monkeypatch):
     assert (len(measurements), skipped) == (3, 0)
     monkeypatch.setattr(store, "versions_of", lambda *_: {"torch": "2.11.0+cu130"})
     profile = Profile("forward", "float32", 32, 32, 4, 4, 2, 100, 100, 50, False, ("causal",))
-    guesses = store.tuned(Device("cpu"), "torch").guess(profile, 1, ["native", "portable"], 0)
-    assert guesses == {"native": (231.7, 1, True), "portable": (1501, 1, True)}
+    guesses = store.tuned(Device("cpu"), "torch").guess(profile, 1, {"native": 1, "portable": 1}, 0)
+    assert guesses == {"native": (231.7, True), "portable": (1501, True)}

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 pytest.importorskip("triton")
-torch = pytest.importorskip("torch")
+
+import torch
 
 from attnhub import Packed, Spec, attention, masks
 from attnhub.backends.triton import configs, launcher

@@ -57,15 +57,6 @@ def point(profile: Profile, cores: int) -> tuple[float, ...]:
     )
 
 
-def work(profile: Profile) -> float:
-    """Grows as a kernel's time does: a launch, then the greater of arithmetic and traffic. Only ratios count."""
-    width = (profile.d + profile.d_v) * profile.b
-    flops = 2 * width * profile.hq * profile.q_len * profile.keys
-    traffic = 2 * width * (profile.hq * profile.q_len + profile.hk * profile.kv_len)
-    # An H100 does 200 FLOPs in the time that it moves a byte, and moves 12 MB in that of an empty kernel.
-    return 12e6 + max(flops / 200, traffic)
-
-
 def _doublings(size: float, low: float, high: float) -> float:
     """log2, with a fifth of the slope outside [low, high]."""
     return 0.8 * math.log2(min(max(size, low), high)) + 0.2 * math.log2(size)

@@ -33,7 +33,7 @@ def predict(
         _extend(found, basis, table.guess(profile, cores, estimates, radius))
         if len(found) == len(estimates):
             return found
-    _extend(found, "estimate", {label: Guess(time, 0.0, False) for label, time in estimates.items()})
+    _extend(found, "estimate", {label: Guess(time, False) for label, time in estimates.items()})
     return found
 
 
@@ -42,6 +42,6 @@ def _extend(found: dict[str, Prediction], basis: Basis, guesses: Mapping[str, Gu
         return
     known = {label: prediction.microseconds for label, prediction in found.items()}
     scale = common_scale(known, {label: guess.microseconds for label, guess in guesses.items()}) or 1.0
-    for label, (time, support, exact) in guesses.items():
+    for label, (time, exact) in guesses.items():
         if label not in found:
-            found[label] = Prediction(time * scale, basis, exact, time * scale * (1 + DOUBT * (1 - support) ** 2))
+            found[label] = Prediction(time * scale, basis, exact, time * scale * (1 + DOUBT * (basis == "estimate")))

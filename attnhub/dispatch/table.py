@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from attnhub.dispatch import distance
@@ -12,12 +12,11 @@ from attnhub.dispatch.bounded import BoundedCache
 from attnhub.dispatch.measurement import Measurement
 from attnhub.dispatch.profile import Profile
 
-NEIGHBOURS = 6
+NEIGHBOURS = 10
 
 
 class Guess(NamedTuple):
     microseconds: float
-    support: float  # the share of the neighbours' weight that timed this candidate
     exact: bool  # it was timed on this very profile
 
 
@@ -26,9 +25,10 @@ class Table:
 
     def __init__(self, measurements: Iterable[Measurement] = ()) -> None:
         self._times: dict[Profile, dict[str, float]] = {}
+        self._estimates: dict[Profile, dict[str, float]] = {}
         self._wrong: dict[Hashable, dict[Profile, frozenset[str]]] = {}
         self._points: dict[Hashable, dict[Profile, tuple[float, ...]]] = {}
-        self._blends: BoundedCache[dict[str, Guess]] = BoundedCache(2048)
+        self._blends: BoundedCache[dict[str, float]] = BoundedCache(2048)
         for measurement in measurements:
             self.add(measurement)
 
@@ -36,6 +36,7 @@ class Table:
         profile, family = measurement.profile, distance.family(measurement.profile)
         times = self._times.get(profile, {}) | dict(measurement.times)
         self._times[profile] = {label: time for label, time in times.items() if label not in measurement.wrong}
+        self._estimates[profile] = self._estimates.get(profile, {}) | dict(measurement.estimates)
         verdicts = self._wrong.get(profile.kernel, {})
         wrong = verdicts.get(profile, frozenset()).difference(measurement.times) | measurement.wrong
         if wrong or profile in verdicts:
@@ -48,41 +49,41 @@ class Table:
         """The candidates that gave a wrong answer for this kernel, at any lengths."""
         return frozenset().union(*self._wrong.get(profile.kernel, {}).values()) if self._wrong else frozenset()
 
-    def guess(self, profile: Profile, cores: int, labels: Collection[str], radius: float) -> dict[str, Guess]:
+    def guess(self, profile: Profile, cores: int, estimates: Mapping[str, float], radius: float) -> dict[str, Guess]:
         """A time for each of these candidates that was measured within `radius`."""
         if not self._times:
             return {}
         own = self._times.get(profile, {})
-        if exact := {label: Guess(own[label], 1.0, True) for label in labels if label in own}:
+        if exact := {label: Guess(own[label], True) for label in estimates if label in own}:
             return exact
-        key = (profile.coarse(), cores, tuple(labels), radius)
+        key = (profile.coarse(), cores, tuple(estimates), radius)
         blends = self._blends
         found = blends.get(key)
-        return blends.add(key, self._blend(*key)) if found is None else found
+        found = blends.add(key, self._blend(key[0], cores, estimates, radius)) if found is None else found
+        return {label: Guess(factor * estimates[label], False) for label, factor in found.items()}
 
-    def _blend(self, profile: Profile, cores: int, labels: tuple[str, ...], radius: float) -> dict[str, Guess]:
-        """The neighbours' weighted mean, each first brought to the scale of those before it.
+    def _blend(self, profile: Profile, cores: int, offered: Mapping[str, float], radius: float) -> dict[str, float]:
+        """What to multiply each candidate's estimate by: the weighted mean over the nearest neighbours that timed it.
 
-        Only a neighbour's ratios carry over. The mean is arithmetic, so a candidate that is sometimes far behind loses
-        to one that is always close.
+        An estimate knows of tile edges and waves, which change too quickly for neighbours to show. Each neighbour is
+        first brought to the scale of those before it, so that only its ratios carry over. The mean is arithmetic, so a
+        candidate that is sometimes far behind loses to one that is always close.
         """
-        here, offered = distance.point(profile, cores), set(labels)
+        here = distance.point(profile, cores)
         points = self._points.get(distance.family(profile), {}).copy()  # Another thread may be tuning.
         gaps = ((math.dist(here, there), other) for other, there in points.items())
-        near = [(gap, other) for gap, other in gaps if gap <= radius and not offered.isdisjoint(self._times[other])]
         means: dict[str, float] = {}
-        weights = dict.fromkeys(labels, 0.0)
-        total = 0.0
-        for gap, other in heapq.nsmallest(NEIGHBOURS, near):
-            weight = (gap * gap + 0.1) ** -2
-            times = {label: time for label, time in self._times[other].items() if label in offered}
-            scale = common_scale(means, times) or distance.work(profile) / distance.work(other)
-            total += weight
-            for label, time in times.items():
-                weights[label] += weight
-                mean = means.get(label, 0.0)
-                means[label] = mean + (time * scale - mean) * weight / weights[label]
-        return {label: Guess(mean, weights[label] / total, False) for label, mean in means.items()}
+        weights: dict[str, list[float]] = {label: [] for label in offered}
+        for gap, other in heapq.nsmallest(6 * NEIGHBOURS, (pair for pair in gaps if pair[0] <= radius)):
+            times, estimates = self._times[other], {**offered, **self._estimates[other]}
+            factors = {label: time / estimates[label] for label, time in times.items() if label in offered}
+            scale, weight = common_scale(means, factors) or 1.0, (gap * gap + 0.5) ** -2
+            for label, factor in factors.items():
+                if len(weights[label]) < NEIGHBOURS:
+                    weights[label].append(weight)
+                    mean = means.get(label, 0.0)
+                    means[label] = mean + (factor * scale - mean) * weight / sum(weights[label])
+        return means
 
 
 def common_scale(known: Mapping[str, float], other: Mapping[str, float]) -> float | None:

@@ -63,7 +63,8 @@ def tune_if_new(
     table = store.tuned(problem.device, problem.framework)
     for one in _training_passes(problem, differentiated) if training else [problem]:
         profile, offered = Profile.of(one), offers(one, eligible(one, name))
-        known = table.wrong(profile).union(table.guess(profile, one.device.cores, offered, NEAR))
+        estimates = {label: offer.estimate for label, offer in offered.items()}
+        known = table.wrong(profile).union(table.guess(profile, one.device.cores, estimates, NEAR))
         if len(offered) > 1 and not known.issuperset(offered):
             _measure(one, arrays, offered, rig)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import math
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -49,9 +50,8 @@ class Native(Backend):
     capabilities = (_CPU_CAUSAL, _CPU_UNMASKED, _CUDNN_FORWARD, _CUDNN_BACKWARD)
 
     def candidates(self, problem: Problem) -> Sequence[Candidate]:
-        # Each of cuDNN's blocks serves one head of one sequence, so short ones spend their time starting and ending.
-        fast = problem.device.platform == "cpu" or (problem.sq >= 1024 and problem.keys_per_query >= 1024)
-        return [Candidate(None, estimate(problem, efficiency=0.7 if fast else 0.4))]
+        ideal = estimate(problem, efficiency=0.7)
+        return [Candidate(None, ideal if problem.device.platform == "cpu" else _cudnn_estimate(problem, ideal))]
 
     def compiles_per_shape(self, problem: Problem, config: Any) -> bool:
         return problem.device.platform == "cuda"  # cuDNN builds a plan for each.
@@ -63,6 +63,15 @@ class Native(Backend):
     def backward(self, problem: Problem, config: Any) -> Backward:
         backward: Backward = _kernels(problem).bind_backward(problem)
         return backward
+
+
+def _cudnn_estimate(p: Problem, ideal: float) -> float:
+    """Its blocks take 128 x 128 tiles of one query head, one to a multiprocessor. An H100 shows 70% of that."""
+    waves, longest = p.b * p.hq * math.ceil(p.sq / 128) / p.device.cores, math.ceil(p.sk / 128) + 1
+    causal = "causal" in p.features
+    steps = max(waves * (longest + 2) / 2, longest) + longest / 4 if causal else math.ceil(waves) * longest
+    step = 2 * 128 * 128 * (p.d + p.d_v) * (1 if p.which == "forward" else 2.5) / 6e6
+    return math.pow(ideal, 0.3) * math.pow((5 + steps * step) / 0.7, 0.7)
 
 
 def _kernels(problem: Problem) -> ModuleType:

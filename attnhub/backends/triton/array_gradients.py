@@ -50,7 +50,8 @@ class ArrayGradients:
         blocks = planes * q_tiles * k_tiles
         splits = max(min(16 * p.device.cores // blocks, members // 16), 1)
         sharing = Sharing(
-            *(tuple((divisor(size), stride) for size, stride in axes) for axes in (own, shared)),
+            tuple((divisor(size), stride) for size, stride in own),
+            tuple((divisor(size), stride) for size, stride in shared),
             divisor(planes),
             members,
             -(-members // splits),
@@ -74,7 +75,7 @@ def add_splits(parts: Buffer, total: Buffer) -> Launch:
 
 def _copies(info: ArrayInfo) -> Buffer:
     """Atomics on one address take turns, so blocks share a small array's gradient among copies."""
-    return Buffer((min(max(2**20 // math.prod(info.shape), 1), 32), *info.shape), "float32", zeroed=True)
+    return Buffer((min(max(2**20 // max(math.prod(info.shape), 1), 1), 32), *info.shape), "float32", zeroed=True)
 
 
 def _axes(p: Problem, shape: tuple[int, ...]) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:

@@ -133,7 +133,7 @@ class Hooks:
         some, every = intervals[2:]
         # Corners of a box of values may overflow where none of its actual pairs does.
         widens = any(part.op in ("add", "sub", "mul") and part.reads for part in expr.walk([some, every]))
-        extremes = {}
+        extremes: dict[str, str] = {}
         for name, side in (("own", self._own), ("other", self._other)):
             for n, term in enumerate(terms[side]):
                 cast = f"as_float({name}[{{}}])" if term.kind == "float" else f"{name}[{{}}]" + ".to(tl.int64)" * widens
@@ -197,7 +197,7 @@ class Hooks:
 
     def _placed(self, roots: Sequence[Expr], *, guards: bool = True) -> list[Expr]:
         """With tokens found on the grid, or else with loads guarded where they would be clamped."""
-        changes = {}
+        changes: dict[Expr, Expr] = {}
         for side, blocking in self._blockings.items():
             changes |= blocking.substitutions(_INDEX[side])
         whole = self._graphs.whole if guards and not self.on_grid else frozenset()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 
 from attnhub.backends.triton.array_gradients import ArrayGradients, add_splits
 from attnhub.backends.triton.configs import BackwardConfig, Config
@@ -29,7 +30,7 @@ fix_cache_keys(tiles, order, rows, walk, scores, softmax, prepare, forward, back
 
 
 def bind_forward(problem: Problem, config: Config) -> Forward:
-    run = bind(forward_program(problem, config), problem.framework, problem.device)
+    run = _bind(forward_program, problem, config)
 
     def forward(q: Array, k: Array, v: Array, arrays: Sequence[Array]) -> tuple[Array, Array | None]:
         out, lse = run((q, k, v, *arrays))
@@ -39,7 +40,7 @@ def bind_forward(problem: Problem, config: Config) -> Forward:
 
 
 def bind_backward(problem: Problem, config: BackwardConfig) -> Backward:
-    run = bind(backward_program(problem, config), problem.framework, problem.device)
+    run = _bind(backward_program, problem, config)
 
     def backward(
         q: Array, k: Array, v: Array, arrays: Sequence[Array], out: Array, lse: Array, dout: Array, dlse: Array | None
@@ -51,9 +52,27 @@ def bind_backward(problem: Problem, config: BackwardConfig) -> Backward:
     return backward
 
 
-def forward_program(p: Problem, config: Config) -> Program:
+def _bind(
+    program: Callable[..., Program], p: Problem, config: Hashable
+) -> Callable[[Sequence[Array]], list[Array | None]]:
+    """Whether walks are split depends on the lengths, and is compiled in. So once lengths vary, both are compiled."""
+    shapes, flipped = _seen((p.which, p.device, p.dtype, p.d, p.d_v, p.group, p.features, p.mask, p.score))
+    if len(shapes) < 2:
+        shapes.add((p.b, p.sq, p.sk))
+    if len(shapes) == 2 and config not in flipped:
+        flipped.add(config)
+        bind(program(p, config, flip=True), p.framework, p.device)
+    return bind(program(p, config), p.framework, p.device)
+
+
+@functools.lru_cache(maxsize=256)
+def _seen(structure: Hashable) -> tuple[set[Hashable], set[Hashable]]:
+    return set(), set()
+
+
+def forward_program(p: Problem, config: Config, *, flip: bool = False) -> Program:
     x = Operands(p)
-    queries = Walker(x, config, own_keys=False)
+    queries = Walker(x, config, own_keys=False, flip=flip)
     out = x.contiguous(p.out.shape, p.out_dtype)
     lse = x.per_row() if "lse" in p.features else None
     splits = queries.splits
@@ -65,7 +84,7 @@ def forward_program(p: Problem, config: Config) -> Program:
     return Program(x.inputs, launches, [out.base, lse and lse.base])
 
 
-def backward_program(p: Problem, config: BackwardConfig) -> Program:
+def backward_program(p: Problem, config: BackwardConfig, *, flip: bool = False) -> Program:
     assert p.dout is not None
     x = Operands(p)
     out, lse, dout, dlse = x.contiguous(p.out.shape, p.out_dtype), x.per_row(), x.given(p.dout), x.per_row()
@@ -79,7 +98,7 @@ def backward_program(p: Problem, config: BackwardConfig) -> Program:
     writes = (dq, stats, cast_dout, sink_parts, of_arrays.parts)
     launches = [*queries.preparation, queries.launch(backward.query_gradients, *reads, *writes)]
 
-    keys = Walker(x, config.dkv, own_keys=True)
+    keys = Walker(x, config.dkv, own_keys=True, flip=flip)
     dk_parts, dv_parts = (
         total if keys.splits == 1 else x.contiguous(total.base.shape, p.dtype, keys.splits) for total in (dk, dv)
     )

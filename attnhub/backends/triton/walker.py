@@ -20,9 +20,14 @@ _L2_SHARE = 16 << 20  # A third of an H100's; 4 MiB timed the same there.
 
 
 class Walker:
-    """For a kernel whose blocks own tiles of queries, or of keys, and walk over the other side's."""
+    """For a kernel whose blocks own tiles of queries, or of keys, and walk over the other side's.
 
-    def __init__(self, x: Operands, config: Config, *, own_keys: bool, scattered: tuple[int, ...] = ()) -> None:
+    With `flip`, walks are split if they would not have been, and the other way round.
+    """
+
+    def __init__(
+        self, x: Operands, config: Config, *, own_keys: bool, scattered: tuple[int, ...] = (), flip: bool = False
+    ) -> None:
         p = x.problem
         if x.slots * max(p.sq * p.hq, p.sk * p.hk) > _MAX_ROWS:
             raise UnsupportedError("Backend 'triton' takes at most 2^31 (token, head) pairs a call. Split the batch.")
@@ -54,6 +59,8 @@ class Walker:
             # Decoding is bound by memory, which one block on each core saturates. Other work needs eight warps.
             at_once = cores if own.tile < 64 else cores * max(8 // config.warps, 1)
             self.splits = _splits(self._tiles, mean_walk / other.tile, longest_walk / other.tile, at_once)
+        if flip:
+            self.splits = 2 if self.splits == 1 else 1
         counts = (p.hk, extent.tiles, _together(p, self._pairs, longest_walk), self.splits)
         self._work = Work(data, tables, extent, TileOrder(x.slots, *map(divisor, counts)))
 
@@ -81,8 +88,8 @@ def _together(p: Problem, pairs: int, walk: float) -> int:
 def _splits(tiles: int, mean_steps: float, longest_steps: float, at_once: int) -> int:
     """How many blocks share each tile's walk, so that a few long walks still fill the device.
 
-    Starting and ending a block costs about two steps, and merging the splits about six. The partial results are
-    bounded by four waves of blocks, whatever the lengths.
+    Starting and ending a block costs about two steps, and merging the splits, with its launch, about twelve. The
+    partial results are bounded by four waves of blocks, whatever the lengths.
     """
 
     def steps(splits: int) -> float:
@@ -91,4 +98,4 @@ def _splits(tiles: int, mean_steps: float, longest_steps: float, at_once: int) -
 
     options = range(2, min(4 * at_once // tiles, int(longest_steps) // 4, 128) + 1)
     best = min(options, key=steps, default=1)
-    return best if steps(best) + 6 < 0.85 * steps(1) else 1
+    return best if steps(best) + 12 < 0.85 * steps(1) else 1

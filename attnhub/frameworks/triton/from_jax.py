@@ -58,5 +58,6 @@ def _interpret(step: Entry, reads: list[Array], shapes: list[jax.ShapeDtypeStruc
 def _on_host(step: Entry, shapes: list[jax.ShapeDtypeStruct], *arrays: Array) -> list[Array]:
     reads = [np.asarray(array, order="C") for array in arrays]
     writes = [np.empty(shape.shape, shape.dtype) for shape in shapes]
-    triton_private.interpreter(step)(0, [x.ctypes.data for x in reads], [x.ctypes.data for x in writes])
+    launch = triton_private.interpreter(step).function
+    launch(*[x.ctypes.data for x in reads], *step.scalars, *[x.ctypes.data for x in writes])
     return writes

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,7 +15,7 @@ from attnhub.frameworks.triton import triton_private
 from attnhub.frameworks.triton.compiler import compile_all
 from attnhub.frameworks.triton.entry import entries
 from attnhub.frameworks.triton.program import Buffer, Program
-from attnhub.spec.problem import ITEM_SIZES, ArrayInfo, Device
+from attnhub.spec.problem import ArrayInfo, Device
 
 _ALIGNMENT = 256
 
@@ -24,31 +25,33 @@ def bind(program: Program, device: Device) -> Callable[[Sequence[Tensor]], list[
     steps, on_cpu = entries(program), device.platform == "cpu"
     written = [buffer for step in steps for buffer in step.writes]
     allocated = [buffer for buffer in written if buffer.zeroed or buffer in program.results]
-    # Each buffer is at an offset into one of the inputs, or of the allocations that follow them.
-    places = {buffer: (n, 0) for n, buffer in enumerate((*program.inputs, *allocated))}
-    scratch, size = len(places), 0
-    for buffer in written:
-        if buffer not in places:
-            places[buffer] = scratch, size
-            size += -(-math.prod(buffer.shape) * ITEM_SIZES[buffer.dtype] // _ALIGNMENT) * _ALIGNMENT
-    allocators = [_allocator(buffer, device) for buffer in allocated + [Buffer((size,), "uint8")] * (size > 0)]
+    temporaries = [buffer for buffer in written if buffer not in allocated]
+    *offsets, size = itertools.accumulate((-(-x.size // _ALIGNMENT) * _ALIGNMENT for x in temporaries), initial=0)
+    allocators = [_allocator(buffer, device) for buffer in allocated + [Buffer((size,), "uint8")] * bool(temporaries)]
     if on_cpu:
-        launchers = [triton_private.interpreter(step) for step in steps]
+        calls = [triton_private.interpreter(step) for step in steps]
     else:
-        launchers = list(map(triton_private.launcher, steps, compile_all(steps, device, triton_private.build_stub)))
-    launches = [
-        (launch, [places[buffer] for buffer in step.reads], [places[buffer] for buffer in step.writes])
-        for launch, step in zip(launchers, steps, strict=True)
-    ]
-    results = [None if buffer is None else places[buffer][0] for buffer in program.results]
+        calls = list(map(triton_private.launcher, steps, compile_all(steps, device, triton_private.build_stub)))
+
+    # Each call picks its arguments from one list: the buffers' addresses, the stream, and all that never changes.
+    places = {id(x): n for n, x in enumerate((*program.inputs, *allocated, *temporaries, triton_private.STREAM))}
+    constants: list[object] = []
+    launches = []
+    for function, arguments in calls:
+        picks = (places.get(id(x), len(places) + len(constants) + n) for n, x in enumerate(arguments))
+        launches.append((function, operator.itemgetter(*picks)))
+        constants += arguments
+    results = [None if buffer is None else places[id(buffer)] for buffer in program.results]
     current_stream, ordinal = int if on_cpu else torch_private.current_stream, device.ordinal
 
     def run(inputs: Sequence[Tensor]) -> list[Tensor | None]:
-        tensors = [*inputs, *[allocate() for allocate in allocators]]
-        starts = [tensor.data_ptr() for tensor in tensors]
-        stream = current_stream(ordinal)
-        for launch, reads, writes in launches:
-            launch(stream, [starts[n] + offset for n, offset in reads], [starts[n] + offset for n, offset in writes])
+        tensors = [*inputs, *map(operator.call, allocators)]
+        addresses = [*map(Tensor.data_ptr, tensors)]
+        if offsets:
+            addresses += map(addresses.pop().__add__, offsets)
+        values = (*addresses, current_stream(ordinal), *constants)
+        for function, pick in launches:
+            function(*pick(values))
         return [None if n is None else tensors[n] for n in results]
 
     return run

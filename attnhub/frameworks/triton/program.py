@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
+
+from attnhub.spec.problem import ITEM_SIZES
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -15,6 +18,11 @@ class Buffer:
     dtype: str
     aligned: bool = True  # to 16 bytes
     zeroed: bool = False  # ahead of that launch
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+import triton
 import triton.language as tl
 from triton.runtime import JITFunction, driver
 from triton.runtime import interpreter as interpreted
 
 from attnhub.frameworks.triton.entry import Entry
-from attnhub.spec.problem import ITEM_SIZES
 
-# (stream, the addresses of the entry's reads, those of its writes)
-Launcher: TypeAlias = Callable[[int, Sequence[int], Sequence[int]], None]
+STREAM = object()
 
+
+class Call(NamedTuple):
+    """`function(*arguments)`, with each Buffer replaced by its address and `STREAM` by the stream's handle."""
+
+    function: Callable[..., None]
+    arguments: list[Any]
+
+
+# In this version the arguments of the C stub are known, and skipping its Python wrapper saves a microsecond.
+_KNOWN_STUB = triton.__version__.startswith("3.6.")
 _SCALARS = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
 _interpreting = threading.Lock()  # The interpreter patches triton.language for the whole process.
 
@@ -34,31 +42,32 @@ def build_stub(kernel: Any) -> Any:
     return kernel
 
 
-def launcher(entry: Entry, kernel: Any) -> Launcher:
+def launcher(entry: Entry, kernel: Any) -> Call:
     """Launches on the current device. `kernel[grid](...)` would spend microseconds on hooks and metadata."""
     run = kernel.run  # This loads the binary, which sets `kernel.function`.
-    function, metadata = kernel.function, kernel.packed_metadata
-    programs, scalars, static = entry.launch.programs, entry.scalars, entry.static
+    place = [entry.launch.programs, 1, 1, STREAM, kernel.function]
+    rest = [kernel.packed_metadata, None, None, None, *entry.reads, *entry.scalars, *entry.writes, entry.static]
+    if (
+        _KNOWN_STUB
+        and kernel.metadata.target.backend == "cuda"
+        and not (run.global_scratch_size or run.profile_scratch_size)
+    ):
+        return Call(run.launch, [*place, run.launch_cooperative_grid, run.launch_pdl, None, None, *rest])
+    return Call(run, [*place, *rest])
 
-    def launch(stream: int, reads: Sequence[int], writes: Sequence[int]) -> None:
-        run(programs, 1, 1, stream, function, metadata, None, None, None, *reads, *scalars, *writes, static)
 
-    return launch
-
-
-def interpreter(entry: Entry) -> Launcher:
+def interpreter(entry: Entry) -> Call:
     """Runs the entry on host memory, while other kernels in the process may still be compiled."""
 
-    def launch(_: int, reads: Sequence[int], writes: Sequence[int]) -> None:
-        for address, buffer in zip(writes, entry.writes, strict=True):
+    def launch(*arguments: Any) -> None:
+        for address, buffer in zip(reversed(arguments), reversed(entry.writes), strict=False):
             # All bits set is NaN in every float, so that a test sees what a kernel failed to write.
-            ctypes.memset(address, 0 if buffer.zeroed else 0xFF, math.prod(buffer.shape) * ITEM_SIZES[buffer.dtype])
-        args = map(_tensor, (*reads, *entry.scalars, *writes), entry.types)
+            ctypes.memset(address, 0 if buffer.zeroed else 0xFF, buffer.size)
         with _interpreting, _mended(), np.errstate(all="ignore"):
             function = interpreted.InterpretedFunction(entry.function.fn)
-            function[(entry.launch.programs,)](*args, entry.launch.static)
+            function[(entry.launch.programs,)](*map(_tensor, arguments, entry.types), entry.launch.static)
 
-    return launch
+    return Call(launch, [*entry.reads, *entry.scalars, *entry.writes])
 
 
 def _tensor(value: int | float, type_name: str) -> Any:

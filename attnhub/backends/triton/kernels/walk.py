@@ -114,7 +114,7 @@ def range_of(start: Block, full_start: Block, full_stop: Block, stop: Block, wal
 @triton.jit
 def _run(work: Work, at: Place, walk: tl.constexpr) -> TileRange:
     if walk.prepared:
-        table = at.slot if walk.hooks.per_slot else 0
+        table = at.slot * (1 if walk.hooks.per_slot else 0)
         if walk.hooks.per_head:
             table = table * work.order.heads.value + at.head
         run = work.tables.runs + (table.to(tl.int64) * work.own.tiles + at.tile) * RUN_FIELDS
