@@ -71,7 +71,12 @@ def _cudnn_estimate(p: Problem, ideal: float) -> float:
     causal = "causal" in p.features
     steps = max(waves * (longest + 2) / 2, longest) + longest / 4 if causal else math.ceil(waves) * longest
     step = 2 * 128 * 128 * (p.d + p.d_v) * (1 if p.which == "forward" else 2.5) / 6e6
-    return math.pow(ideal, 0.3) * math.pow((5 + steps * step) / 0.7, 0.7)
+    main = math.pow(ideal, 0.3) * math.pow((5 + steps * step) / 0.7, 0.7)
+    if p.which == "forward":
+        return main
+    # Further kernels take delta, zero and narrow a float32 dq, and sum dk and dv over each group of heads.
+    extra_bytes = p.b * p.hq * (14 * p.sq * p.d + 4 * p.sk * (p.d + p.d_v) * (p.group > 1))
+    return main + 8 + extra_bytes / (2.3e4 * p.device.cores)
 
 
 def _kernels(problem: Problem) -> ModuleType:

@@ -6,36 +6,13 @@ row; on short walks narrow tiles win, as they compute less that is hidden and mo
 
 from __future__ import annotations
 
-import dataclasses
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from attnhub.backends.triton.reads import Reads, reads_of
+from attnhub.backends.triton.schedule import BackwardConfig, Config, microseconds
 from attnhub.backends.triton.static import Width, next_power_of_2
-from attnhub.plugin import ITEM_SIZES, Candidate, Device, Problem, estimate, key_ranges
-
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    tile_q: int
-    tile_k: int
-    warps: int
-    stages: int
-    registers: int | None = None  # A cap lets more blocks share a multiprocessor. 255 marks a tile that needs them all.
-
-    def __str__(self) -> str:
-        return f"{self.tile_q}x{self.tile_k}w{self.warps}s{self.stages}{f'r{self.registers}' if self.registers else ''}"
-
-
-@dataclasses.dataclass(frozen=True)
-class BackwardConfig:
-    dq: Config
-    dkv: Config
-    apart: bool = False  # dk and dv take a launch each: a fifth matmul, but half the accumulators
-
-    def __str__(self) -> str:
-        return f"dq:{self.dq},{'dk+dv' if self.apart else 'dkv'}:{self.dkv}"
+from attnhub.plugin import ITEM_SIZES, Candidate, Device, Problem, key_ranges
 
 
 class _Row(NamedTuple):
@@ -124,14 +101,15 @@ def candidates(p: Problem) -> list[Candidate]:
     listed: Sequence[tuple[Config | BackwardConfig, float]]
     spare: Sequence[Config | BackwardConfig]
     if p.which == "forward":
-        few_rows = p.typical_lengths[0] * p.group <= 32 < p.keys_per_query / 4 and p.dtype != "float32"
+        few_rows = p.typical_lengths[0] * p.group <= 32 and p.dtype != "float32"
+        few_rows &= p.layout != "packed" or p.keys_per_query > 128
         listed, spare = [*row.forward, *(_FEW_ROWS if few_rows else ())], _smaller(p)
     else:
         listed = row.backward
         spare = [_B(x, _C(x.tile_k, x.tile_q, x.warps, x.stages), apart=width > 320) for x in _smaller(p)]
     suited = [(config, speed) for config, speed in listed if _suits(p, reads, config)]
     suited = suited or [(next((config for config in spare if _suits(p, reads, config)), spare[-1]), 1)]
-    return [Candidate(config, _estimate(p, config, speed)) for config, speed in suited]
+    return [Candidate(config, microseconds(p, config, speed)) for config, speed in suited]
 
 
 def bias_config(p: Problem) -> Config:
@@ -177,17 +155,3 @@ def _fits(p: Problem, reads: Reads, config: Config, own: int, walked: int, copie
     # A tile of scores passes through shared memory to change its layout, and on sm100 to reach the tensor cores.
     needed += 4 * entries * (reads.changes_layout or p.device.arch.startswith(("sm10", "sm11")))
     return needed + 1024 <= shared_memory(p.device)
-
-
-def _estimate(p: Problem, config: Config | BackwardConfig, speed: float) -> float:
-    """Allows for the rows that a tile leaves empty, and for about one tile of hidden entries on each walk."""
-    if isinstance(config, Config):
-        tile_q, walked = config.tile_q, float(config.tile_k)
-    else:
-        tile_q, walked = config.dq.tile_q, (config.dq.tile_k + config.dkv.tile_q + config.dkv.tile_k / 2) / 2.5
-    rows, keys = p.sq * p.group, max(p.keys_per_query, 1)
-    if p.score is not None or key_ranges(p.mask).rest is not None:
-        keys = min(keys, 128 if p.grid else 384)  # Large tiles would spill, or take in much that is hidden.
-    empty_rows = -(-rows // tile_q) * tile_q / max(rows, 16)
-    waste = empty_rows * (keys + 1.2 * walked) / (keys + 16) / speed
-    return estimate(p, efficiency=0.1 if p.dtype == "float32" else 0.55) * math.sqrt(waste)

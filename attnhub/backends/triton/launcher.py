@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 
 from attnhub.backends.triton.array_gradients import ArrayGradients, add_splits
-from attnhub.backends.triton.configs import BackwardConfig, Config
 from attnhub.backends.triton.kernels import (
     backward,
     bias,
@@ -21,6 +20,7 @@ from attnhub.backends.triton.kernels import (
     walk,
 )
 from attnhub.backends.triton.operands import Operands
+from attnhub.backends.triton.schedule import BackwardConfig, Config
 from attnhub.backends.triton.static import STATS, Width
 from attnhub.backends.triton.walker import Walker
 from attnhub.frameworks.triton import Buffer, Launch, Program, bind, fix_cache_keys
