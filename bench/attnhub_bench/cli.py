@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 import attnhub
+from attnhub.cli.options import positive
 from attnhub_bench import growth, mask_costs, training
 from attnhub_bench.cases import PASSES, UsageError, load_cases
 from attnhub_bench.contenders import OWN_DEFAULT, find_contenders
@@ -128,15 +129,6 @@ def _tiny(args: argparse.Namespace, device: str) -> bool:
     return bool(args.size == "tiny" if args.size else device == "cpu")
 
 
-def _positive(kind: type[int] | type[float]) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not kind(text) > 0:
-            raise argparse.ArgumentTypeError(f"must be positive, and is {text}")
-        return kind(text)
-
-    return number
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="attnhub bench", description="Benchmark attnhub. The default command is run.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -145,7 +137,7 @@ def _parser() -> argparse.ArgumentParser:
     memory = commands.add_parser("memory", help="show how extra memory grows with length")
     masks = commands.add_parser("masks", help="hold what masks cost to its targets")
     train = commands.add_parser("train", help="train a GPT-2-shaped model, beside eager attention")
-    count, seconds = _positive(int), _positive(float)
+    count, seconds = positive(int), positive(float)
 
     run.add_argument("cases", nargs="*", metavar="GLOB", help="case names, such as 'short.*' (default: all)")
     run.add_argument("--pass", dest="pass_", choices=PASSES, help="only this pass")

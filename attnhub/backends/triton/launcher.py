@@ -26,6 +26,8 @@ from attnhub.backends.triton.walker import Walker
 from attnhub.frameworks.triton import Buffer, Launch, Program, bind, fix_cache_keys
 from attnhub.plugin import Array, Backward, Forward, Gradients, Problem
 
+_MANY_SHAPES = 16
+
 fix_cache_keys(tiles, order, rows, walk, scores, softmax, prepare, forward, backward, bias, sums)
 
 
@@ -55,19 +57,21 @@ def bind_backward(problem: Problem, config: BackwardConfig) -> Backward:
 def _bind(
     program: Callable[..., Program], p: Problem, config: Hashable
 ) -> Callable[[Sequence[Array]], list[Array | None]]:
-    """Whether walks are split depends on the lengths, and is compiled in. So once lengths vary, both are compiled."""
+    """Whether walks are split depends on the lengths, and is compiled in. Once those keep changing, both ways are."""
     shapes, flipped = _seen((p.which, p.device, p.dtype, p.d, p.d_v, p.group, p.features, p.mask, p.score))
-    if len(shapes) < 2:
+    flipped.setdefault(config, False)
+    if len(shapes) < _MANY_SHAPES:
         shapes.add((p.b, p.sq, p.sk))
-    if len(shapes) == 2 and config not in flipped:
-        flipped.add(config)
-        bind(program(p, config, flip=True), p.framework, p.device)
+    elif p.framework == "torch":  # JAX compiles for each shape in any case.
+        for used in [used for used, done in flipped.items() if not done]:
+            flipped[used] = True
+            bind(program(p, used, flip=True), p.framework, p.device)
     return bind(program(p, config), p.framework, p.device)
 
 
 @functools.lru_cache(maxsize=256)
-def _seen(structure: Hashable) -> tuple[set[Hashable], set[Hashable]]:
-    return set(), set()
+def _seen(structure: Hashable) -> tuple[set[Hashable], dict[Hashable, bool]]:
+    return set(), {}
 
 
 def forward_program(p: Problem, config: Config, *, flip: bool = False) -> Program:
