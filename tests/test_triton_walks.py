@@ -106,6 +106,15 @@ def test_selection_visits_only_the_listed_blocks(steps):
     assert sorted(first // TILE for first, _ in steps) == [0, 2, 3, 5, 7]  # Two tokens share each tile.
 
 
+def test_ungrouped_selection_sorts_few_tiles_at_once_and_finds_them_all(steps):
+    indices = torch.tensor([0, 15, 16, 33]).expand(1, 1, 2, 4)
+    spec, q, (k, v, _) = Spec(mask=masks.selected(indices, TILE)), inputs(1, 2, 1, 16)[0], inputs(1, 34 * TILE, 1, 16)
+    problem, config = describe(spec, q, k, v, True)[0], configs.Config(128, TILE, 4, 2)
+    assert launcher.forward_program(problem, config).launches[-1].static.walk.tiles_at_once == 16
+    launcher.bind_forward(problem, config)(q, k, v, spec.arrays)
+    assert [first // TILE for first, _ in steps] == [0, 15, 16, 33]
+
+
 @pytest.mark.parametrize("hidden_tiles", [[1], [1, 135], [0, 128, 129, 139]])
 def test_a_walk_longer_than_the_list_is_still_right(monkeypatch, hidden_tiles):
     monkeypatch.setenv("ATTNHUB_INTERPRET", "1")

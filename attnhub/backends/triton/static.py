@@ -75,6 +75,12 @@ class Walk:
         """An owned row that sees nothing may gather NaN: it is unused storage, or it is not masked on every step."""
         return self.lengths or self.prepared
 
+    @property
+    def tiles_at_once(self) -> int:
+        """That `prepare` sorts. More pairs of a tile and a token than these take minutes to compile."""
+        queries = self.other if self.hooks.own_keys else self.own
+        return min(2048 // queries.tokens, 256) if self.sorting == "tokens" else 256
+
 
 @dataclasses.dataclass(frozen=True)
 class Static:

@@ -17,7 +17,6 @@ from attnhub.backends.triton.kernels.walk import RUN_FIELDS, Extent, Tables, Til
 _FAR = tl.constexpr(2**31 - 1)
 # Each round of the search waits for memory once, so it is 16-way: three rounds cover 4096 sequences.
 _WAYS = tl.constexpr(16)
-_TILES_AT_ONCE = tl.constexpr(256)
 
 
 class Sizes(NamedTuple):
@@ -195,8 +194,8 @@ def _list_steps(
     """
     stop_tile = tl.cdiv(run.stop, walk.other.tile)
     count, tail, last, masked_from = 0, 0, 0, stop_tile
-    for chunk in range(run.start // walk.other.tile, stop_tile, _TILES_AT_ONCE):
-        tile = chunk + tl.arange(0, _TILES_AT_ONCE)
+    for chunk in range(run.start // walk.other.tile, stop_tile, walk.tiles_at_once):
+        tile = chunk + tl.arange(0, walk.tiles_at_once)
         some, every = _sort(data, sizes, findings, own, tile, tile < stop_tile, walk)
         partial = (every == 0) | (tile * walk.other.tile < run.full_start)
         position = count + tl.cumsum(some.to(tl.int32)) - 1
