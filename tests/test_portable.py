@@ -160,6 +160,16 @@ def test_a_faulty_packed_sequence_spoils_only_itself():
     assert torch.equal(lse.isnan(), wanted[..., 0].T.isnan())
 
 
+def test_an_offset_that_falls_gives_nan_and_no_finite_wrong_row():
+    good = Spec(layout=Packed(torch.tensor([0, 5, 15, 17, 20])))
+    q, k, v = inputs(good, 20)
+    passes = Passes(attnhub.explain(good, q, k, v).problem, TorchOps(Device("cpu")))
+    wanted, _ = passes.forward(q, k, v, good.arrays)
+    out, _ = passes.forward(q, k, v, (torch.tensor([0, 5, 15, 2, 20]),))
+    assert out[15:].isnan().all()
+    torch.testing.assert_close(torch.where(out.isnan(), wanted, out), wanted)
+
+
 def gradients(q, k, v, ids):
     spec = Spec(mask=masks.causal() & masks.segments(ids))
     return jax.grad(lambda *x: attnhub.attention(spec, *x, backend="portable").sum(), (0, 1, 2))(q, k, v)

@@ -125,7 +125,7 @@ def test_repr_shows_shapes_and_no_contents():
         (Spec(mask=masks.causal(), layout=Dense(lengths=torch.tensor([2]))), 4, {"causal", "lengths"}),
         (Spec(scale=0, out_dtype=torch.float32), 4, {"nonpositive_scale"}),
     ],
-    ids=repr,
+    ids=lambda x: "+".join(sorted(x)) if isinstance(x, set) else repr(x),
 )
 def test_call_asks_a_backend_for_no_more_than_it_uses(spec, sk, features):
     q, k = torch.zeros(1, 4, 1, 8), torch.zeros(1, sk, 1, 8)

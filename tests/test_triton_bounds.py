@@ -4,7 +4,6 @@ Calls go to the launcher itself, which as on a GPU refuses no array's contents.
 """
 
 import collections
-import dataclasses
 import random
 import types
 
@@ -91,9 +90,6 @@ class Fence:
 
 @pytest.fixture
 def fence(monkeypatch):
-    # The interpreter repeats each integer operation in 64 bits, for an assertion that it then skips.
-    builder = interpreted.interpreter_builder
-    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     return Fence(monkeypatch)
 
 

@@ -45,7 +45,9 @@ def _side(offsets: Slot | None, lengths: Slot | None, tokens: int, data: Data) -
     start, room, faulty = expr.ZERO, data.number(tokens), expr.FALSE
     if offsets is not None:
         first, last = data.load(offsets, expr.b), data.load(offsets, expr.b + 1)
-        faulty = (first < 0) | (last < first) | (last > room)
+        before = data.load(offsets, expr.maximum(expr.b - 1, 0))
+        overlaps = (first < before) & (before <= room)  # The sequence that fell has no token to show its NaN on.
+        faulty = (first < 0) | (last < first) | (last > room) | overlaps
         start = expr.clamp(first, 0, room)
         room = expr.clamp(last, start, room) - start
     if lengths is not None:

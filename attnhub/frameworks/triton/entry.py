@@ -35,7 +35,16 @@ class _Constants:
         return tuple(map(tl.constexpr, value)) if isinstance(value, tuple) else tl.constexpr(_constants(value))
 
     def __repr__(self) -> str:
-        return hashlib.sha256(repr(self.wrapped).encode()).hexdigest()[:24]  # Triton puts it in names and keys.
+        return hashlib.sha256(_facts(self.wrapped).encode()).hexdigest()[:24]  # Triton puts it in names and keys.
+
+
+def _facts(value: Hashable) -> str:
+    """Covers a dataclass's properties too, since a kernel cached by another release may have seen other values."""
+    if not dataclasses.is_dataclass(value):
+        return repr(value)
+    names = [field.name for field in dataclasses.fields(value) if field.repr]
+    names += [name for name, member in vars(type(value)).items() if isinstance(member, property)]
+    return f"{type(value).__name__}({', '.join(_facts(getattr(value, name)) for name in names)})"
 
 
 def _constants(value: Hashable) -> Hashable:

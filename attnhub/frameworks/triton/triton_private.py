@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -82,7 +83,7 @@ def _mended() -> Iterator[None]:
     That keeps bfloat16 as uint16, which it multiplies as integers and rounds wrongly. It types a comparison as its
     operands, carries NaN through every minimum and maximum, and on numpy 2.5 takes no loop bound from a tensor.
     """
-    builder = interpreted.InterpreterBuilder
+    builder, running = interpreted.InterpreterBuilder, interpreted.interpreter_builder
     convert, patch_tensor = interpreted._convert_float, interpreted._patch_lang_tensor
     dot, binary = builder.create_dot, builder.binary_op
 
@@ -110,6 +111,8 @@ def _mended() -> Iterator[None]:
 
     patches = [
         (JITFunction, "__call__", call),
+        # Else each integer operation is repeated in 64 bits, for an assertion that is then skipped.
+        (running, "options", dataclasses.replace(running.options, sanitize_overflow=False)),
         (interpreted, "_convert_float", convert_float),
         (builder, "create_dot", create_dot),
         (builder, "binary_op", binary_op),
