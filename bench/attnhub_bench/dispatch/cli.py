@@ -138,7 +138,7 @@ def _parser() -> argparse.ArgumentParser:
     count, seconds = positive(int), positive(float)
 
     measure.add_argument("--output", type=Path, metavar="PATH", help="a file or a folder (default: inside attnhub)")
-    measure.add_argument("--shapes", type=count, default=20, help="drawn for each kernel structure (default: 20)")
+    measure.add_argument("--shapes", type=count, default=30, help="drawn for each kernel structure (default: 30)")
     check.add_argument("--output", type=Path, required=True, metavar="FOLDER", help="for times.jsonl and check.json")
     check.add_argument("--shapes", type=count, default=30, help="(default: 30)")
     check.add_argument("--seed", type=int, default=0)
