@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 
 import torch
 
-from attnhub import Packed, Spec, attention, masks
+from attnhub import Packed, Spec, UnsupportedError, attention, masks
 from attnhub.backends.triton import configs, launcher
 from attnhub.backends.triton.kernels import forward as forward_kernel
 from attnhub.backends.triton.operands import divisor
@@ -137,6 +137,14 @@ def test_dk_and_dv_apart_equal_them_together():
         for apart in (False, True)
     )
     torch.testing.assert_close(apart[:3], together[:3], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("tokens", "scanned"), [(2**20, True), (2**29 - 2**12, False)])
+def test_counts_past_32_bits_are_refused(tokens, scanned):
+    x = torch.zeros(16).expand(1, tokens, 4, 16)
+    spec = Spec(mask=masks.array(torch.tensor(True).expand(1, 1, tokens, tokens)) if scanned else None)
+    with pytest.raises(UnsupportedError, match=r"2\^31"):
+        launcher.forward_program(describe(spec, x, x, x, True)[0], SMALL)
 
 
 @settings(derandomize=True, max_examples=300)

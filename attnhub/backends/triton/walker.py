@@ -15,7 +15,7 @@ from attnhub.backends.triton.static import Walk
 from attnhub.frameworks.triton import Launch
 from attnhub.plugin import ITEM_SIZES, Problem, UnsupportedError
 
-_MAX_ROWS = 2**31 - 2**10  # Rows and blocks are counted in 32 bits.
+_MAX_ROWS = 2**31 - 2**17  # Rows are counted in 32 bits, and `prepare` looks up to 256 tiles past the last.
 _L2_SHARE = 16 << 20  # A third of an H100's; 4 MiB timed the same there.
 
 

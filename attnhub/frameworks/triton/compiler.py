@@ -32,7 +32,8 @@ def _compile(entry: Entry, device: Device) -> Any:
     launch = entry.launch
     signature = dict(zip(entry.function.arg_names, (*entry.types, "constexpr"), strict=True))
     attributes = {(n,): [["tt.divisibility", 16]] for n in entry.aligned}
-    options = {"num_warps": launch.warps, "num_stages": launch.stages}
+    # The softmax counts on fused multiply-adds, which Triton 3.10 no longer makes by default.
+    options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True}
     if device.platform == "cuda":
         target = GPUTarget("cuda", int(device.arch.removeprefix("sm")), 32)
         options |= {"maxnreg": launch.registers} if launch.registers else {}
