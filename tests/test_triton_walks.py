@@ -144,7 +144,7 @@ def test_counts_past_32_bits_are_refused(tokens, scanned):
     x = torch.zeros(16).expand(1, tokens, 4, 16)
     spec = Spec(mask=masks.array(torch.tensor(True).expand(1, 1, tokens, tokens)) if scanned else None)
     with pytest.raises(UnsupportedError, match=r"2\^31"):
-        launcher.forward_program(describe(spec, x, x, x, True)[0], SMALL)
+        launcher.bind_forward(describe(spec, x, x, x, True)[0], SMALL)
 
 
 @settings(derandomize=True, max_examples=300)

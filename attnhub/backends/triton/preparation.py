@@ -9,7 +9,7 @@ from attnhub.backends.triton.kernels.walk import RUN_FIELDS, Extent, Tables
 from attnhub.backends.triton.operands import Operands
 from attnhub.backends.triton.static import Walk
 from attnhub.frameworks.triton import Buffer, Launch
-from attnhub.plugin import UnsupportedError, key_ranges, tile_intervals
+from attnhub.plugin import key_ranges, tile_intervals
 
 LIST_SIZE = 128  # A bound on each tile's list keeps memory linear in tokens.
 _ALL_LISTS = 2**29  # Entries are counted in 32 bits.
@@ -30,11 +30,8 @@ def preparation(x: Operands, data: Data, walk: Walk, own: Extent, other: Extent)
     )
     launches, findings = [], Findings(None, None)
     if walk.listed and walk.sorting == "scan":
-        pairs = count * own.tiles * other.tiles
-        if pairs >= 2**31:
-            raise UnsupportedError(f"Backend 'triton' scans a mask's array in fewer than 2^31 tiles, not {pairs}.")
         findings = Findings(None, Buffer((count, own.tiles, other.tiles), "int8"))
-        launches.append(Launch(prepare.scan, pairs, (data, sizes, findings.classes), walk))
+        launches.append(Launch(prepare.scan, count * own.tiles * other.tiles, (data, sizes, findings.classes), walk))
     elif hooks.planes and not (walk.sorting == "tokens" and hooks.own_keys):
         wide = any(array.dtype == "int64" for array in x.arrays)  # Without one, JAX may have no 64-bit types.
         findings = Findings(Buffer((count, hooks.planes, other.tiles), "int64" if wide else "int32"), None)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from attnhub.errors import UnsupportedError
 from attnhub.frameworks.triton.program import Buffer, Const, Launch, Program, Stride
 from attnhub.frameworks.triton.source import define
 
@@ -82,6 +83,11 @@ class Entry(NamedTuple):
 def entries(program: Program) -> list[Entry]:
     filled, found = set(program.inputs), []
     for launch in program.launches:
+        if launch.programs >= 2**31:
+            raise UnsupportedError(
+                f"The Triton kernel '{launch.kernel.__name__}' needs {launch.programs} blocks for this call, and a "
+                "launch takes fewer than 2^31. Split the call."
+            )
         found.append(_entry(launch, filled))
         filled.update(found[-1].writes)
     return found
