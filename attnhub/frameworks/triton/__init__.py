@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Sequence
 
-from attnhub.frameworks.triton.program import Buffer, Const, Launch, Program, Stride
+from attnhub.frameworks.buffers import Buffer
+from attnhub.frameworks.triton.program import Const, Launch, Program, Stride
 from attnhub.frameworks.triton.source import define, fix_cache_keys
 from attnhub.spec.problem import Device
 from attnhub.spec.record import Array

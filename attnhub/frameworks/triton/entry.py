@@ -16,7 +16,8 @@ import triton
 import triton.language as tl
 
 from attnhub.errors import UnsupportedError
-from attnhub.frameworks.triton.program import Buffer, Const, Launch, Program, Stride
+from attnhub.frameworks.buffers import Buffer
+from attnhub.frameworks.triton.program import Const, Launch, Program, Stride
 from attnhub.frameworks.triton.source import define
 
 _TYPES = {"bool": "i1", "int8": "i8", "uint8": "u8", "int16": "i16", "int32": "i32", "int64": "i64"}

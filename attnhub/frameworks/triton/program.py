@@ -3,26 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from attnhub.spec.problem import ITEM_SIZES
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Buffer:
-    """An array: an input of the program, or else allocated, contiguous, and written by the first launch to name it."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    aligned: bool = True  # to 16 bytes
-    zeroed: bool = False  # ahead of that launch
-
-    @property
-    def size(self) -> int:
-        """In bytes."""
-        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+from attnhub.frameworks.buffers import Buffer
 
 
 @dataclasses.dataclass(frozen=True)

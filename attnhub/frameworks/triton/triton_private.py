@@ -6,8 +6,8 @@ import contextlib
 import ctypes
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -16,17 +16,8 @@ import triton.language as tl
 from triton.runtime import JITFunction, driver
 from triton.runtime import interpreter as interpreted
 
+from attnhub.frameworks.buffers import STREAM, Call
 from attnhub.frameworks.triton.entry import Entry
-
-STREAM = object()
-
-
-class Call(NamedTuple):
-    """`function(*arguments)`, with each Buffer replaced by its address and `STREAM` by the stream's handle."""
-
-    function: Callable[..., None]
-    arguments: list[Any]
-
 
 # In this version the arguments of the C stub are known, and skipping its Python wrapper saves a microsecond.
 _KNOWN_STUB = triton.__version__.startswith("3.6.")
