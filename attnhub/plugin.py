@@ -2,6 +2,7 @@
 
 from attnhub.dispatch.backend import API_VERSION, Backend, Backward, Candidate, Forward, Gradients, estimate
 from attnhub.dispatch.capabilities import Capabilities, reasons_against
+from attnhub.dispatch.history import lengths_vary
 from attnhub.dispatch.registry import hookimpl
 from attnhub.errors import UnsupportedError
 from attnhub.spec import expr
@@ -11,6 +12,7 @@ from attnhub.spec.intervals import Intervals, tile_intervals, tile_span
 from attnhub.spec.problem import FEATURES, ITEM_SIZES, ArrayInfo, Device, Feature, Grid, Pass, Problem, Sequences
 from attnhub.spec.ranges import Ranges, key_ranges, query_ranges
 from attnhub.spec.record import Array
+from attnhub.spec.symbolic import typical, untraced
 
 __all__ = [
     "API_VERSION",
@@ -40,9 +42,12 @@ __all__ = [
     "expr",
     "hookimpl",
     "key_ranges",
+    "lengths_vary",
     "query_ranges",
     "reasons_against",
     "sites",
     "tile_intervals",
     "tile_span",
+    "typical",
+    "untraced",
 ]

@@ -76,7 +76,7 @@ def new_process():
     store._load.cache_clear()
     shipped.shipped.cache_clear()
     history._seen.clear()
-    from_torch._calls.clear()
+    from_torch.forget()
     if from_jax := sys.modules.get("attnhub.frameworks.jax"):
         from_jax._calls.clear()
 

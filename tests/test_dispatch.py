@@ -151,7 +151,7 @@ def test_a_thousand_lengths_stay_on_the_first_kernels_and_caches_stay_bounded(in
     run_lengths(random.Random(0).sample(range(1, 1001), 1000), backend="toy")
     assert set(toy.bound) == set(toy.bound[: history.FEW_SHAPES])
     assert len(from_torch._calls) <= 512
-    assert [len(seen.shapes) for seen in history._seen.values()] == [history.FEW_SHAPES]
+    assert [len(seen.shapes) for seen in history._seen.values()] == [history.MANY_SHAPES]
 
 
 def test_a_much_faster_kernel_is_still_compiled_late(install):

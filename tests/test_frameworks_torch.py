@@ -238,6 +238,14 @@ def test_private_forward_mode():
     assert not torch_private.forward_mode()
 
 
+def test_private_plain_apply():
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(torch_private.plain_apply(Double)(x), x) == (2,)
+
+
 def test_private_is_plain():
     class Wrapper(torch.Tensor):
         @classmethod

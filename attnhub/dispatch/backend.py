@@ -54,6 +54,7 @@ class Backend(abc.ABC):
     api_version: int  # the `API_VERSION` that the backend was written for, as a literal
     capabilities: Sequence[Capabilities]
     approximate: bool = False  # runs only when named
+    symbolic_sizes: bool = False  # its sizes reach a run only through attnhub's runner: see docs/dispatch.md
     version: str = "1"  # change it when the kernels change: users' tuning results for another version are not used
     measurements: Sequence[Path] = ()  # files of shipped measurements
 

@@ -16,15 +16,20 @@ from attnhub.spec.record import Array
 def bind_forward(
     problem: Problem, name: str | None, *, training: bool, differentiated: tuple[int, ...] = ()
 ) -> Forward:
-    if training:  # Refuse now, not after the rest of the model has run.
-        eligible(for_backward(problem, dlse=False, differentiated=differentiated), name)
-    choice = _commit(problem, name)
+    if training:
+        require_backward(problem, name, differentiated)
+    choice = commit(problem, name)
     return choice.backend.forward(problem, choice.config)
 
 
 def bind_backward(problem: Problem, name: str | None) -> Backward:
-    choice = _commit(problem, name)
+    choice = commit(problem, name)
     return choice.backend.backward(problem, choice.config)
+
+
+def require_backward(problem: Problem, name: str | None, differentiated: tuple[int, ...]) -> None:
+    """Refuses now, not after the rest of the model has run."""
+    eligible(for_backward(problem, dlse=False, differentiated=differentiated), name)
 
 
 def by_slot(problem: Problem, differentiated: Sequence[int], dsinks: Array, darrays: Sequence[Array]) -> list[Array]:
@@ -33,7 +38,7 @@ def by_slot(problem: Problem, differentiated: Sequence[int], dsinks: Array, darr
     return [found.get(slot) for slot in range(len(problem.arrays))]
 
 
-def _commit(problem: Problem, name: str | None) -> Choice:
+def commit(problem: Problem, name: str | None) -> Choice:
     choice = choose(problem, name)
     history.record(problem, choice.label)
     return choice

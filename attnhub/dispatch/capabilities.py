@@ -11,6 +11,7 @@ from typing import Literal
 
 from attnhub.spec.check import MAX_HEAD_SIZE
 from attnhub.spec.problem import FEATURES, Feature, Pass, Problem
+from attnhub.spec.symbolic import typical
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,8 +72,8 @@ class Capabilities:
         sizes = dict.fromkeys((problem.d, problem.d_v))
         reasons += [f"does not take head size {size}" for size in sizes if size not in self.head_sizes]
         for name, allowed in self.sizes.items():
-            if (size := getattr(problem, name)) not in allowed:
-                reasons.append(f"does not take {name}={size}, only {allowed}")
+            if not _among(size := getattr(problem, name), allowed):
+                reasons.append(f"does not take {name}={typical(size)}, only {allowed}")
         return reasons + [f"does not support {feature}" for feature in sorted(problem.features - self.features)]
 
 
@@ -84,6 +85,13 @@ def reasons_against(declared: Sequence[Capabilities], problem: Problem, *, named
 
 def interpreting() -> bool:
     return os.environ.get("ATTNHUB_INTERPRET") == "1"
+
+
+def _among(size: int, allowed: Sequence[int]) -> bool:
+    """A range would search itself for a symbolic size."""
+    if isinstance(allowed, range) and allowed.step > 0:
+        return allowed.start <= size < allowed.stop and (size - allowed.start) % allowed.step == 0
+    return int(size) in allowed
 
 
 @functools.cache

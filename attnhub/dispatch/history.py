@@ -14,10 +14,11 @@ from attnhub.dispatch.offers import Offer
 from attnhub.spec.problem import Problem
 
 FEW_SHAPES = 8
+MANY_SHAPES = 16
 
 
 class _Seen(NamedTuple):
-    shapes: set[tuple[int, int, int]]
+    shapes: list[tuple[int, int, int]]  # the first of them
     labels: set[str]
 
 
@@ -26,10 +27,16 @@ _seen: BoundedCache[_Seen] = BoundedCache(1024)
 
 def record(problem: Problem, label: str) -> None:
     key = _structure(problem)
-    seen = _seen.get(key) or _seen.add(key, _Seen(set(), set()))
+    seen = _seen.get(key) or _seen.add(key, _Seen([], set()))
     seen.labels.add(label)
-    if len(seen.shapes) < FEW_SHAPES:
-        seen.shapes.add(_shape(problem))
+    if len(seen.shapes) < MANY_SHAPES and _shape(problem) not in seen.shapes:
+        seen.shapes.append(_shape(problem))
+
+
+def lengths_vary(problem: Problem) -> bool:
+    """Whether this call has come in so many shapes that it pays to compile now what other lengths will need."""
+    seen = _seen.get(_structure(problem))
+    return seen is not None and len(seen.shapes) >= MANY_SHAPES
 
 
 def handicap(problem: Problem) -> Callable[[str, Offer, float], float]:
@@ -37,7 +44,7 @@ def handicap(problem: Problem) -> Callable[[str, Offer, float], float]:
     # A deterministic call's choice may not depend on the calls before it, so its lengths are taken to vary.
     deterministic = "deterministic" in problem.features
     seen = None if deterministic else _seen.get(_structure(problem))
-    varied = seen is not None and len(seen.shapes) >= FEW_SHAPES and _shape(problem) not in seen.shapes
+    varied = seen is not None and len(seen.shapes) >= FEW_SHAPES and _shape(problem) not in seen.shapes[:FEW_SHAPES]
     shuns_plans = (varied or deterministic) and problem.framework != "jax"  # JAX compiles for each shape in any case.
 
     def cost(label: str, offer: Offer, microseconds: float) -> float:

@@ -56,10 +56,10 @@ class Profile(NamedTuple):
     def coarse(self) -> Profile:
         """With the batch and lengths rounded up to one of four steps an octave: 128, 160, 192, 224, 256."""
         return self._replace(
-            b=_round_up(self.b), q_len=_round_up(self.q_len), kv_len=_round_up(self.kv_len), keys=_round_up(self.keys)
+            b=round_up(self.b), q_len=round_up(self.q_len), kv_len=round_up(self.kv_len), keys=round_up(self.keys)
         )
 
 
-def _round_up(size: int) -> int:
-    dropped = max(size.bit_length() - 3, 0)
-    return -(-size >> dropped) << dropped
+def round_up(size: int) -> int:
+    dropped = size.bit_length() - 3
+    return -(-size >> dropped) << dropped if dropped > 0 else size

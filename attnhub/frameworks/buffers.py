@@ -30,5 +30,5 @@ class Buffer:
 class Call(NamedTuple):
     """`function(*arguments)`, with each Buffer replaced by its address and `STREAM` by the stream's handle."""
 
-    function: Callable[..., None]
+    function: Callable[..., object]
     arguments: list[Any]

@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, are_deterministic_algorithms_enabled, is_grad_enabled
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from attnhub.dispatch import tuning
 from attnhub.dispatch.backend import Gradients
 from attnhub.dispatch.bounded import BoundedCache
-from attnhub.dispatch.call import bind_forward
-from attnhub.dispatch.capabilities import interpreting
+from attnhub.dispatch.families import Bound
 from attnhub.errors import SpecError, UnsupportedError
 from attnhub.frameworks import torch_arrays
 from attnhub.frameworks.batch import Batch
 from attnhub.frameworks.seeds import DROPOUT, seeded
-from attnhub.frameworks.torch_arrays import autocast, autocasting, make_readable, signature, tf32
-from attnhub.frameworks.torch_call import Attention, Call, FirstGradients, on_device, reads_contents
+from attnhub.frameworks.torch_arrays import Signature, autocast, autocasting, make_readable, signature
+from attnhub.frameworks.torch_call import (
+    Call,
+    Facts,
+    FirstGradients,
+    apply_attention,
+    backwards,
+    describe_forward,
+    forwards,
+    reads_contents,
+)
+from attnhub.frameworks.torch_key import Described, Key, check_inputs, key_of
 from attnhub.frameworks.torch_private import any_autocast, forward_mode
 from attnhub.frameworks.torch_rig import TorchRig, capturing
-from attnhub.spec.check import check_residuals, differentiated
+from attnhub.spec.check import check_residuals
 from attnhub.spec.problem import Device, Problem
 from attnhub.spec.sequences import check_contents
 from attnhub.spec.spec import Spec
@@ -41,50 +49,26 @@ def attention(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str 
             return attention(spec, q, k, v, lse, name, batch)
     if spec.key[DROPOUT] is not None:
         spec = seeded(spec, functools.partial(_seed, q.device))
-    key = _key(spec, q, k, v, lse, name, batch)
-    call = _calls.get(key) or _calls.add(key, _bind(spec, q, k, v, lse, name, batch))
-    arrays = spec.arrays
-    if call.reads_contents:
+    key = key_of(spec, q, k, v, lse, name, batch)
+    call = _calls.get(key) or _calls.add(key, Call(key, *(forwards.find(key) or _bind(key, spec, q, k, v, name))))
+    copies, training, checks_contents, _ = call.facts
+    if checks_contents:
         _check_contents(call.problem, spec)
-    if call.copies:
+    if copies:
         q, k, v = make_readable(q), make_readable(k), make_readable(v)
-    if call.training or forward_mode():
-        return Attention.apply(call, q, k, v, *arrays)  # type: ignore[no-untyped-call]
-    return call.forward(q, k, v, arrays)
+    if training or forward_mode():
+        return apply_attention(call, q, k, v, *spec.arrays)
+    return call.forward(q, k, v, spec.arrays)
 
 
-def _key(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None, batch: Batch) -> Hashable:
-    """All that a `Call` depends on. A repeated call spends most of its time here."""
-    try:
-        return (
-            spec.key,
-            name,
-            lse,
-            batch,
-            is_grad_enabled(),
-            are_deterministic_algorithms_enabled(),
-            tf32(q),
-            name and q.is_cpu and interpreting(),
-            signature(q),
-            signature(k),
-            signature(v),
-            spec.arrays and tuple(map(signature, spec.arrays)),
-        )
-    except (AttributeError, RuntimeError, TypeError):
-        describe(spec, q, k, v, lse, batch)  # names the argument that is no plain tensor
-        raise
-
-
-def _bind(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None, batch: Batch) -> Call:
-    training = is_grad_enabled() and any(x.requires_grad for x in (q, k, v, *spec.arrays))
-    problem, copied = torch_arrays.describe(spec, q, k, v, lse or training, batch)
-    slots = differentiated(problem, [array.requires_grad for array in spec.arrays] if training else ())
+def _bind(key: Key, spec: Spec, q: Tensor, k: Tensor, v: Tensor, name: str | None) -> Bound[Facts]:
+    check_inputs(spec, q, k, v)
     if tuning.on_first_use() and not capturing(q.device):
+        problem, facts = describe_forward(key)
         _check_contents(problem, spec)
-        tuning.tune_if_new(problem, spec.arrays, name, TorchRig(q.device), training=training, differentiated=slots)
-    call = Call(problem, name, slots, copies=bool(copied), training=training)
-    call.forward = on_device(problem, lambda: bind_forward(problem, name, training=training, differentiated=slots))
-    return call
+        rig, slots = TorchRig(q.device), facts.differentiated
+        tuning.tune_if_new(problem, spec.arrays, name, rig, training=facts.training, differentiated=slots)
+    return forwards.bind(key, name)
 
 
 def backward(
@@ -92,13 +76,14 @@ def backward(
 ) -> Gradients:
     spec = seeded(spec, functools.partial(_known_seed, q.device))
     q, k, v = autocast(q, k, v)
-    key = _key(spec, q, k, v, True, name, batch)
+    key = key_of(spec, q, k, v, True, name, batch)
     if (call := _backward_calls.get(key)) is None:
-        problem, _ = describe(spec, q, k, v, True, batch)
-        call = _backward_calls.add(key, Call(problem, name, problem.differentiable))
+        problem, _ = _describe(spec, q, k, v, True, batch)
+        facts = Facts(False, True, reads_contents(problem), problem.differentiable)
+        call = _backward_calls.add(key, Call(key, NotImplemented, facts, problem))
     torch_arrays.check_tensors(residuals, q.device)
-    check_residuals(call.problem, {label: torch_arrays.info(x) for label, x in residuals.items()})
-    _check_contents(call.problem, spec)
+    check_residuals(call.relative, {label: Signature(*signature(x)).info for label, x in residuals.items()})
+    _check_contents(call.relative, spec)
     tensors = (q, k, v, residuals["out"], residuals["lse"], residuals["dout"], residuals.get("dlse"), *spec.arrays)
     dq, dk, dv, dsinks, *darrays = FirstGradients.apply(call, *tensors)  # type: ignore[no-untyped-call]
     return Gradients(dq, dk, dv, dsinks, tuple(darrays))
@@ -108,7 +93,7 @@ def tune(
     spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None, backward: bool, batch: Batch
 ) -> None:
     spec = _with_any_seed(spec, q)
-    problem, _ = describe(spec, q, k, v, lse, batch)
+    problem, _ = _describe(spec, q, k, v, lse, batch)
     if capturing(q.device):
         raise UnsupportedError("tune waits for the GPU, which a CUDA graph cannot capture. Call it before the capture.")
     _check_contents(problem, spec)
@@ -117,15 +102,26 @@ def tune(
             problem, spec.arrays, name, TorchRig(q.device), backward=backward, differentiated=learned(spec, problem)
         )
     finally:
-        _calls.clear()
-        _backward_calls.clear()
+        forget()
+
+
+def forget() -> None:
+    """Drops every choice made so far."""
+    for cache in (_calls, _backward_calls, forwards, backwards):
+        cache.clear()
 
 
 def describe(
     spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, batch: Batch = None
 ) -> tuple[Problem, tuple[str, ...]]:
+    return _describe(_with_any_seed(spec, q), q, k, v, lse, batch)
+
+
+def _describe(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, batch: Batch) -> tuple[Problem, tuple[str, ...]]:
     q, k, v = autocast(q, k, v)
-    return torch_arrays.describe(_with_any_seed(spec, q), q, k, v, lse, batch)
+    check_inputs(spec, q, k, v)
+    call = Described.of(key_of(spec, q, k, v, lse, None, batch))
+    return call.problem(lse=lse), call.copied
 
 
 def learned(spec: Spec, problem: Problem) -> tuple[int, ...]:

@@ -1,10 +1,10 @@
-"""Reads torch's tensors, devices and switches into a Problem."""
+"""Reads torch's tensors, devices and switches."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,30 +12,50 @@ from torch.amp.autocast_mode import is_autocast_available
 
 from attnhub.errors import SpecError, UnsupportedError
 from attnhub.frameworks import torch_private
-from attnhub.frameworks.batch import Batch
 from attnhub.spec.arguments import dtype_name
-from attnhub.spec.check import Context, check
-from attnhub.spec.problem import ArrayInfo, Device, Problem
-from attnhub.spec.spec import Spec
+from attnhub.spec.problem import ArrayInfo, Device
+
+
+class Signature(NamedTuple):
+    """All that a bound call assumes of a tensor."""
+
+    kind: type
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    misalignment: int
+    requires_grad: bool
+
+    @property
+    def info(self) -> ArrayInfo:
+        return ArrayInfo(tuple(self.shape), dtype_name(self.dtype), self.strides, self.misalignment == 0)
+
+    @property
+    def info_when_readable(self) -> ArrayInfo:
+        return self.info if self.readable else ArrayInfo.contiguous(tuple(self.shape), dtype_name(self.dtype))
+
+    @property
+    def readable(self) -> bool:
+        """Whether q, k, v or dout keeps the promise that `Problem` makes of strides and alignment."""
+        if 0 in self.shape or not self.shape:
+            return True
+        if self.strides[-1] != 1 and self.shape[-1] != 1:
+            return False
+        if self.device.type != "cuda":
+            return True
+        unit = math.gcd(self.shape[-1], 16 // self.dtype.itemsize)
+        strides = (stride for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size > 1)
+        return self.misalignment == 0 and all(stride % unit == 0 for stride in strides)
 
 
 def signature(x: Tensor) -> tuple[Any, ...]:
-    """All that a bound call assumes of a tensor."""
+    """The fields of a `Signature`, which takes longer to build than they do to read."""
     return type(x), x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.requires_grad
 
 
 def tf32(q: Tensor) -> bool:
     return q.dtype is torch.float32 and q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-def describe(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, batch: Batch) -> tuple[Problem, tuple[str, ...]]:
-    inputs = {"q": q, "k": k, "v": v}
-    check_tensors(inputs | {f"spec.arrays[{slot}]": array for slot, array in enumerate(spec.arrays)}, q.device)
-    context = Context("torch", device_of(q.device), lse, torch.are_deterministic_algorithms_enabled(), tf32(q), batch)
-    copied = tuple(name for name, x in inputs.items() if not readable(x))
-    q_info, k_info, v_info = (info_when_readable(x) if copied else info(x) for x in (q, k, v))
-    problem = check(spec, q_info, k_info, v_info, [info(array) for array in spec.arrays], context)
-    return problem, copied
 
 
 def check_tensors(tensors: dict[str, Tensor], device: torch.device) -> None:
@@ -51,29 +71,8 @@ def check_tensors(tensors: dict[str, Tensor], device: torch.device) -> None:
             raise SpecError(f"{name}, of shape {list(x.shape)}, is on {x.device}, but q is on {device}. Move it there.")
 
 
-def info(x: Tensor) -> ArrayInfo:
-    return ArrayInfo(tuple(x.shape), dtype_name(x.dtype), x.stride(), x.data_ptr() % 16 == 0)
-
-
-def info_when_readable(x: Tensor) -> ArrayInfo:
-    return info(x) if readable(x) else ArrayInfo.contiguous(tuple(x.shape), dtype_name(x.dtype))
-
-
-def readable(x: Tensor) -> bool:
-    """Whether q, k, v or dout keeps the promise that `Problem` makes of strides and alignment."""
-    if x.numel() == 0 or x.ndim == 0:
-        return True
-    if x.stride(-1) != 1 and x.shape[-1] != 1:
-        return False
-    if not x.is_cuda:
-        return True
-    unit = math.gcd(x.shape[-1], 16 // x.element_size())
-    strides = (stride for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1)
-    return x.data_ptr() % 16 == 0 and all(stride % unit == 0 for stride in strides)
-
-
 def make_readable(x: Tensor) -> Tensor:
-    return x if readable(x) else x.clone(memory_format=torch.contiguous_format)
+    return x if Signature(*signature(x)).readable else x.clone(memory_format=torch.contiguous_format)
 
 
 def make_contiguous(x: Tensor) -> Tensor:

@@ -4,41 +4,96 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, is_grad_enabled
 
 from attnhub.dispatch.backend import Backward, Forward, Gradients
-from attnhub.dispatch.bounded import BoundedCache
-from attnhub.dispatch.call import bind_backward, by_slot
+from attnhub.dispatch.call import by_slot, require_backward
+from attnhub.dispatch.choice import Choice
+from attnhub.dispatch.families import Families
 from attnhub.errors import UnsupportedError
-from attnhub.frameworks import torch_arrays
 from attnhub.frameworks.torch_arrays import autocasting, make_contiguous, make_readable
-from attnhub.frameworks.torch_private import any_autocast
-from attnhub.spec.check import for_backward
+from attnhub.frameworks.torch_key import Described, Key
+from attnhub.frameworks.torch_private import any_autocast, plain_apply
+from attnhub.spec.check import differentiated, for_backward
 from attnhub.spec.expr import FALSE
 from attnhub.spec.problem import Problem
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+_LAYOUTS = 8  # of the backward pass's inputs, that one call remembers
+
+
+class Facts(NamedTuple):
+    """What a call needs as it runs, none of which depends on its sizes."""
+
+    copies: bool
+    training: bool
+    reads_contents: bool
+    differentiated: tuple[int, ...]
+
+
+def describe_forward(key: Key) -> tuple[Problem, Facts]:
+    call = Described.of(key)
+    problem = call.problem(lse=call.lse or call.training)
+    slots = differentiated(problem, [array.requires_grad for array in call.arrays] if call.training else ())
+    if call.training:
+        require_backward(problem, call.name, slots)
+    return problem, Facts(bool(call.copied), call.training, reads_contents(problem), slots)
+
+
+def _describe_backward(key: Key) -> tuple[Problem, bool]:
+    """With whether some input must be copied."""
+    forward, slots, (dlse, *stored) = key
+    call = Described.of(forward)
+    problem = call.problem(lse=True)
+    out = call.q._replace(shape=problem.out.shape, dtype=getattr(torch, problem.out_dtype))
+    q, k, v, dout, *arrays = (
+        x._replace(strides=strides, misalignment=misalignment)
+        for x, (strides, misalignment) in zip((call.q, call.k, call.v, out, *call.arrays), stored, strict=True)
+    )
+    problem = problem.with_strides(
+        q.info_when_readable, k.info_when_readable, v.info_when_readable, [x.info for x in arrays]
+    )
+    copies = not all(x.readable for x in (q, k, v, dout))
+    return for_backward(problem, dout.info_when_readable, dlse=dlse, differentiated=slots), copies
+
+
+def _bind(problem: Problem, choice: Choice) -> Callable[..., Any]:
+    """Binds and runs with the tensors' GPU current, where there is a choice of GPUs."""
+    bind = choice.backend.forward if problem.which == "forward" else choice.backend.backward
+    if problem.device.platform not in ("cuda", "rocm") or torch.cuda.device_count() == 1:
+        return bind(problem, choice.config)
+    ordinal = problem.device.ordinal
+    return functools.partial(_on_device, ordinal, _on_device(ordinal, bind, problem, choice.config))
+
+
+def _on_device(ordinal: int, function: Callable[..., Any], *args: Any) -> Any:
+    if torch.cuda.current_device() == ordinal:
+        return function(*args)
+    with torch.cuda.device(ordinal):
+        return function(*args)
+
+
+forwards = Families(describe_forward, _bind)
+backwards = Families(_describe_backward, _bind)
 
 
 class Call:
-    """One exact call: these shapes, strides, numbers and switches."""
+    """One exact call: these shapes, strides, numbers and switches. `relative` is its problem, but for the sizes."""
 
-    def __init__(
-        self,
-        problem: Problem,
-        name: str | None,
-        differentiated: tuple[int, ...],
-        *,
-        copies: bool = False,
-        training: bool = False,
-    ) -> None:
-        self.problem, self.name, self.copies, self.training = problem, name, copies, training
-        self.differentiated, self.reads_contents = differentiated, reads_contents(problem)
-        self.forward: Forward
-        self._backwards: BoundedCache[Backward] = BoundedCache(8)
+    __slots__ = ("_backwards", "_problem", "facts", "forward", "key", "relative")
+
+    def __init__(self, key: Key, forward: Forward, facts: Facts, relative: Problem) -> None:
+        self.key, self.forward, self.facts, self.relative = key, forward, facts, relative
+        self._problem: Problem | None = None
+        self._backwards: dict[Key, tuple[Backward, bool]] = {}
+
+    @property
+    def problem(self) -> Problem:
+        if self._problem is None:
+            self._problem = describe_forward(self.key)[0]
+        return self._problem
 
     def backward(
         self,
@@ -55,43 +110,24 @@ class Call:
             with torch.autocast(q.device.type, enabled=False):
                 return self.backward(q, k, v, arrays, out, lse, dout, dlse)
         # Saved-tensor hooks, such as offloading's, may hand back other strides than the forward pass saw.
-        key = (dlse is None, *[(x.stride(), x.data_ptr() & 15) for x in (q, k, v, dout, *arrays)])
-        run = self._backwards.get(key) or self._backwards.add(key, self._bind_backward(q, k, v, arrays, dout, dlse))
+        stored = (dlse is not None, *[(x.stride(), x.data_ptr() & 15) for x in (q, k, v, dout, *arrays)])
+        run, copies = self._backwards.get(stored) or self._bind_backward(stored)
+        if copies:
+            q, k, v, dout = map(make_readable, (q, k, v, dout))
         dlse = None if dlse is None else make_contiguous(dlse)
         return run(q, k, v, arrays, make_contiguous(out), make_contiguous(lse), dout, dlse)
 
-    def _bind_backward(
-        self, q: Tensor, k: Tensor, v: Tensor, arrays: Sequence[Tensor], dout: Tensor, dlse: Tensor | None
-    ) -> Backward:
-        large = (q, k, v, dout)
-        q_info, k_info, v_info, dout_info = map(torch_arrays.info_when_readable, large)
-        problem = self.problem.with_strides(q_info, k_info, v_info, [torch_arrays.info(array) for array in arrays])
-        problem = for_backward(problem, dout_info, dlse=dlse is not None, differentiated=self.differentiated)
-        run = on_device(problem, lambda: bind_backward(problem, self.name))
-        if all(map(torch_arrays.readable, large)):
-            return run
-        return lambda q, k, v, arrays, out, lse, dout, dlse: run(
-            make_readable(q), make_readable(k), make_readable(v), arrays, out, lse, make_readable(dout), dlse
-        )
+    def _bind_backward(self, stored: Key) -> tuple[Backward, bool]:
+        key = self.key, self.facts.differentiated, stored
+        run, copies, _ = backwards.find(key) or backwards.bind(key, Described.of(self.key).name)
+        if len(self._backwards) >= _LAYOUTS:
+            self._backwards.clear()
+        self._backwards[stored] = run, copies
+        return run, copies
 
 
 def reads_contents(problem: Problem) -> bool:
     return problem.device.platform == "cpu" and problem.sequences.faulty is not FALSE
-
-
-def on_device(problem: Problem, bind: Callable[[], _F]) -> _F:
-    """Binds and runs with the tensors' GPU current, where there is a choice of GPUs."""
-    if problem.device.platform not in ("cuda", "rocm") or torch.cuda.device_count() == 1:
-        return bind()
-    ordinal = problem.device.ordinal
-
-    def within(function: Callable[..., Any], *args: Any) -> Any:
-        if torch.cuda.current_device() == ordinal:
-            return function(*args)
-        with torch.cuda.device(ordinal):
-            return function(*args)
-
-    return functools.partial(within, within(bind))  # type: ignore[return-value]
 
 
 class _FirstOrder(torch.autograd.Function):
@@ -119,7 +155,7 @@ class Attention(_FirstOrder):
             dq, dk, dv, dsinks, *darrays = FirstGradients.apply(call, q, k, v, out, lse, dout, dlse, *arrays)  # type: ignore[no-untyped-call]
         else:
             dq, dk, dv, dsinks, darrays = call.backward(q, k, v, arrays, out, lse, dout, dlse)
-        return None, dq, dk, dv, *by_slot(call.problem, call.differentiated, dsinks, darrays)
+        return None, dq, dk, dv, *by_slot(call.relative, call.facts.differentiated, dsinks, darrays)
 
 
 class FirstGradients(_FirstOrder):
@@ -134,3 +170,6 @@ class FirstGradients(_FirstOrder):
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> NoReturn:
         raise UnsupportedError("attention has no second derivative.")
+
+
+apply_attention = plain_apply(Attention)

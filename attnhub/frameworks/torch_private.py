@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import register_pytree_node
@@ -16,6 +19,7 @@ __all__ = [
     "empty_on_gpu",
     "forward_mode",
     "is_plain",
+    "plain_apply",
     "register_pytree_node",
 ]
 
@@ -37,6 +41,11 @@ def current_stream(device_index: int) -> int:
 def forward_mode() -> bool:
     """Whether tensors may carry forward-mode tangents."""
     return forward_ad._current_level >= 0
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` outside torch.func, without the microseconds that its Python half spends looking for that."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

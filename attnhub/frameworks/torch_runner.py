@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from attnhub.frameworks import torch_private
 from attnhub.frameworks.buffers import STREAM, Buffer, Call
 from attnhub.spec.problem import ArrayInfo, Device
+from attnhub.spec.symbolic import Symbol, current, define, listing
 
 _ALIGNMENT = 256
 
@@ -26,36 +27,65 @@ def runner(
     allocated = [buffer for buffer in written if buffer.zeroed or buffer in results]
     temporaries = [buffer for buffer in written if buffer not in allocated]
     *offsets, size = itertools.accumulate((-(-x.size // _ALIGNMENT) * _ALIGNMENT for x in temporaries), initial=0)
-    allocators = [_allocator(buffer, device) for buffer in allocated + [Buffer((size,), "uint8")] * bool(temporaries)]
 
-    # Each call picks its arguments from one list: the buffers' addresses, the stream, and all that never changes.
-    places = {id(x): n for n, x in enumerate((*inputs, *allocated, *temporaries, STREAM))}
-    constants: list[object] = []
-    launches = []
-    for function, arguments in calls:
-        picks = (places.get(id(x), len(places) + len(constants) + n) for n, x in enumerate(arguments))
-        launches.append((function, operator.itemgetter(*picks)))
-        constants += arguments
-    returned = [None if buffer is None else places[id(buffer)] for buffer in results]
-    current_stream, ordinal = int if device.platform == "cpu" else torch_private.current_stream, device.ordinal
-
-    def run(given: Sequence[Tensor]) -> list[Tensor | None]:
-        tensors = [*given, *map(operator.call, allocators)]
-        addresses = [*map(Tensor.data_ptr, tensors)]
-        if offsets:
-            addresses += map(addresses.pop().__add__, offsets)
-        values = (*addresses, current_stream(ordinal), *constants)
-        for function, pick in launches:
-            function(*pick(values))
-        return [None if n is None else tensors[n] for n in returned]
-
-    return run
+    body = _Body()
+    tensors = {buffer: f"t{n}" for n, buffer in enumerate((*inputs, *allocated))}
+    lines = [f"{listing([tensors[buffer] for buffer in inputs])} = given"]
+    lines += [f"{tensors[buffer]} = {body.call(_allocation(buffer, device))}" for buffer in allocated]
+    if temporaries:
+        lines.append(f"scratch = {body.call(_allocation(Buffer((size,), 'uint8'), device))}")
+        lines.append("start = scratch.data_ptr()")
+    addresses = {buffer: f"{tensor}.data_ptr()" for buffer, tensor in tensors.items() if buffer in named}
+    addresses |= {buffer: f"start + {body.text(offset)}" for buffer, offset in zip(temporaries, offsets, strict=True)}
+    stream = Call(int if device.platform == "cpu" else torch_private.current_stream, [device.ordinal])
+    for n, (stand_in, value) in enumerate([*addresses.items(), (STREAM, body.call(stream))]):
+        body.names[id(stand_in)] = f"a{n}"
+        lines.append(f"a{n} = {value}")
+    lines += [*map(body.call, calls), f"return [{', '.join(tensors[x] if x else 'None' for x in results)}]"]
+    return body.function(lines)
 
 
-def _allocator(buffer: Buffer, device: Device) -> Callable[[], Tensor]:
+class _Body:
+    """Writes a run as straight-line Python. The text holds only names, so that calls of any sizes can share it."""
+
+    def __init__(self) -> None:
+        self.names: dict[int, str] = {}
+        self._constants: list[object] = []
+        self._symbols: list[Symbol] = []
+
+    def text(self, value: Any) -> str:
+        if id(value) in self.names:
+            return self.names[id(value)]
+        if type(value) is Symbol and not value.pinned:
+            self._symbols.append(value)
+            return self.names.setdefault(id(value), f"s{len(self._symbols) - 1}")
+        if type(value) is tuple and any(type(item) in (Symbol, tuple) for item in value):
+            return listing([*map(self.text, value)])
+        self._constants.append(value.value if type(value) is Symbol else value)
+        return f"c{len(self._constants) - 1}"
+
+    def call(self, call: Call) -> str:
+        return self.text(call.function) + listing([*map(self.text, call.arguments)])
+
+    def function(self, lines: list[str]) -> Callable[..., Any]:
+        head = [f"{listing([f'c{n}' for n in range(len(self._constants))])} = constants"]
+        token = None
+        if self._symbols:
+            token = self._symbols[0].trace.export(self._symbols)
+            head.append(f"{listing([f's{n}' for n in range(len(self._symbols))])} = current.values[token]")
+        return functools.partial(_compiled((*head, *lines)), tuple(self._constants), token)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(lines: tuple[str, ...]) -> Callable[..., Any]:
+    return define(["constants", "token", "given"], lines, {"current": current})
+
+
+def _allocation(buffer: Buffer, device: Device) -> Call:
     dtype, on_cpu = getattr(torch, buffer.dtype), device.platform == "cpu"
     if on_cpu or buffer.zeroed:
         home = torch.device("cpu") if on_cpu else torch.device("cuda", device.ordinal)
-        return functools.partial(torch.zeros if buffer.zeroed else torch.empty, buffer.shape, dtype=dtype, device=home)
+        allocate = functools.partial(torch.zeros if buffer.zeroed else torch.empty, dtype=dtype, device=home)
+        return Call(allocate, [tuple(buffer.shape)])
     strides = ArrayInfo.contiguous(buffer.shape, buffer.dtype).strides
-    return functools.partial(torch_private.empty_on_gpu, buffer.shape, strides, dtype)
+    return Call(torch_private.empty_on_gpu, [tuple(buffer.shape), strides, dtype])

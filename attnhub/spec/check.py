@@ -17,6 +17,7 @@ from attnhub.spec.positions import Positions
 from attnhub.spec.problem import ArrayInfo, Device, Feature, Problem, Slots
 from attnhub.spec.scoring import fit_scale, lower_score
 from attnhub.spec.spec import Spec
+from attnhub.spec.symbolic import typical
 from attnhub.spec.windows import as_window
 
 MAX_HEAD_SIZE = 1024
@@ -167,7 +168,8 @@ def _sizes(layout: str, q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, packed_sequenc
             wanted = ", ".join(words[axis] for axis in axes)
             raise SpecError(f"{name} has shape {list(info.shape)}, but the {layout} layout needs [{wanted}].")
     of_q, of_k, of_v = ({"b": packed_sequences} | dict(zip(axes, x.shape, strict=True)) for x in (q, k, v))
-    shapes = f"q is {list(q.shape)}, k is {list(k.shape)} and v is {list(v.shape)}, read as {layout}"
+    shown = [list(typical(x.shape)) for x in (q, k, v)]
+    shapes = f"q is {shown[0]}, k is {shown[1]} and v is {shown[2]}, read as {layout}"
     for first, second, names, shared in ((of_q, of_k, "q and k", "bd"), (of_k, of_v, "k and v", "bsh")):
         for axis in shared:
             if first[axis] != second[axis]:

@@ -47,7 +47,7 @@ class Data:
 
     def exact(self, value: float) -> Expr:
         self.numbers.append(value)
-        return expr.node("number", "float" if type(value) is float else "int", len(self.numbers) - 1)
+        return expr.node("number", "float" if isinstance(value, float) else "int", len(self.numbers) - 1)
 
     def divisor(self, value: int) -> Expr:
         return expr.divisor(value, self.number)

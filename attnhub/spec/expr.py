@@ -220,7 +220,7 @@ def clamp(value: Expr, low: Operand, high: Operand) -> Expr:
 
 def divisor(value: int, number: Callable[[int], Expr]) -> Expr:
     """A power of two is compiled in: there are only 31, and dividing by one is a shift. `number` reads any other."""
-    return lift(value) if value.bit_count() == 1 and value < 2**31 else maximum(number(value), 1)
+    return lift(int(value)) if 0 < value < 2**31 and value & (value - 1) == 0 else maximum(number(value), 1)
 
 
 def is_positive(value: Expr) -> bool:

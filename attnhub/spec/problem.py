@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 from attnhub.spec import expr
 from attnhub.spec.expr import Expr
 from attnhub.spec.ranges import key_ranges
+from attnhub.spec.symbolic import typical
 
 Pass: TypeAlias = Literal["forward", "backward"]
 Feature: TypeAlias = Literal[
@@ -190,8 +191,8 @@ class Problem:
     @property
     def typical_lengths(self) -> tuple[int, int]:
         """The mean sequence's queries and keys, as far as shapes tell."""
-        sequences = max(self.b, 1) if self.layout == "packed" else 1
-        return max(self.sq // sequences, 1), max(self.sk // sequences, 1)
+        sequences = max(typical(self.b), 1) if self.layout == "packed" else 1
+        return max(typical(self.sq) // sequences, 1), max(typical(self.sk) // sequences, 1)
 
     @functools.cached_property
     def keys_per_query(self) -> float:
@@ -199,7 +200,7 @@ class Problem:
         q_len, kv_len = self.typical_lengths
         guesses = {"q_offset": kv_len - q_len, "kv_offset": 0, "prefix's n": 0}
         table: dict[str, Any] = expr.PYTHON | {
-            "number": self.numbers.__getitem__,
+            "number": typical(self.numbers).__getitem__,
             "load": lambda slot, *_: guesses.get(self.array_names[slot], kv_len),
         }
         known = {"b": 0, "h": 0, "q_start": 0, "kv_start": 0, "q_len": q_len, "kv_len": kv_len}
@@ -209,12 +210,12 @@ class Problem:
         if all(part.op in table or part.op == "var" for part in expr.ordered(bounds)):
             ranges = [expr.evaluate(bounds, table, known | {"i": row}) for row in rows]
             keys = sum(max(stop - start, 0) for start, stop in ranges) / len(rows)
-        return min(keys, self.most_keys or keys)
+        return min(keys, typical(self.most_keys) or keys)
 
     @property
     def flops(self) -> float:
         """An estimate of the matmul work that the pass cannot avoid."""
-        queries = self.sq * self.hq * (1 if self.layout == "packed" else self.b)
+        queries = typical(self.sq * self.hq * (1 if self.layout == "packed" else self.b))
         width = self.d + self.d_v if self.which == "forward" else 3 * self.d + 2 * self.d_v
         return 2 * queries * self.keys_per_query * width
 
@@ -222,4 +223,4 @@ class Problem:
     def bytes_moved(self) -> int:
         """The bytes of the pass's large inputs and outputs."""
         once = sum(math.prod(info.shape) * ITEM_SIZES[info.dtype] for info in (self.q, self.k, self.v, self.out))
-        return once if self.which == "forward" else 2 * once
+        return typical(once if self.which == "forward" else 2 * once)

@@ -28,6 +28,7 @@ _EITHER: tuple[Feature, ...] = ("scattered_gradients", "deterministic")
 class Triton(Backend):
     name = "triton"
     api_version = 1
+    symbolic_sizes = True
     # Scattered gradients are added with atomics, in no fixed order. All else is deterministic.
     capabilities = tuple(
         dataclasses.replace(declared, features=FEATURES - {left_out})

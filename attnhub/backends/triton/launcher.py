@@ -24,9 +24,7 @@ from attnhub.backends.triton.schedule import BackwardConfig, Config
 from attnhub.backends.triton.static import STATS, Width
 from attnhub.backends.triton.walker import Walker
 from attnhub.frameworks.triton import Buffer, Launch, Program, bind, fix_cache_keys
-from attnhub.plugin import Array, Backward, Forward, Gradients, Problem
-
-_MANY_SHAPES = 16
+from attnhub.plugin import Array, Backward, Forward, Gradients, Problem, lengths_vary
 
 fix_cache_keys(tiles, order, rows, walk, scores, softmax, prepare, forward, backward, bias, sums)
 
@@ -58,20 +56,19 @@ def _bind(
     program: Callable[..., Program], p: Problem, config: Hashable
 ) -> Callable[[Sequence[Array]], list[Array | None]]:
     """Whether walks are split depends on the lengths, and is compiled in. Once those keep changing, both ways are."""
-    shapes, flipped = _seen((p.which, p.device, p.dtype, p.d, p.d_v, p.group, p.features, p.mask, p.score))
-    flipped.setdefault(config, False)
-    if len(shapes) < _MANY_SHAPES:
-        shapes.add((p.b, p.sq, p.sk))
-    elif p.framework == "torch":  # JAX compiles for each shape in any case.
-        for used in [used for used, done in flipped.items() if not done]:
-            flipped[used] = True
-            bind(program(p, used, flip=True), p.framework, p.device)
+    used = _used((p.which, p.device, p.dtype, p.d, p.d_v, p.group, p.features, p.mask, p.score))
+    used.setdefault(config, False)
+    if p.framework == "torch" and lengths_vary(p):  # JAX compiles for each shape in any case.
+        for other in [other for other, both_ways in used.items() if not both_ways]:
+            used[other] = True
+            for flip in (False, True):
+                bind(program(p, other, flip=flip), p.framework, p.device)
     return bind(program(p, config), p.framework, p.device)
 
 
 @functools.lru_cache(maxsize=256)
-def _seen(structure: Hashable) -> tuple[set[Hashable], dict[Hashable, bool]]:
-    return set(), {}
+def _used(structure: Hashable) -> dict[Hashable, bool]:
+    return {}
 
 
 def forward_program(p: Problem, config: Config, *, flip: bool = False) -> Program:

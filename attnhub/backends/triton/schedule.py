@@ -6,7 +6,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from attnhub.plugin import Problem, estimate, key_ranges
+from attnhub.plugin import Problem, estimate, key_ranges, typical
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,14 +43,14 @@ def schedule(p: Problem, config: Config, *, own_keys: bool, tiles_a_head: int | 
     (own_tile, own_rows, stored), (other_tile, other_rows, _) = (keys, queries) if own_keys else (queries, keys)
     packed = p.layout == "packed"
     tiles = (1 if packed else p.b) * p.hk * (tiles_a_head or -(-stored // own_tile))
-    sequences = min(max(own_tile / own_rows, 1), p.b) if packed else 1  # in one tile
+    sequences = min(max(own_tile / own_rows, 1), typical(p.b)) if packed else 1  # in one tile
     mean = p.keys_per_query / kv_len * other_rows
     mean, longest = sequences * mean, sequences * min(2 * mean, other_rows)  # as under a causal mask
     cores, splits = 8 if p.device.platform == "cpu" else p.device.cores, 1
-    if (own_keys or p.which == "forward") and tiles < 2 * cores:
+    if (own_keys or p.which == "forward") and typical(tiles) < 2 * cores:
         # Decoding is bound by memory, which one block on each core saturates. Other work needs eight warps.
         at_once = cores if own_tile < 64 else cores * max(8 // config.warps, 1)
-        splits = _splits(tiles, mean / other_tile, longest / other_tile, at_once)
+        splits = _splits(typical(tiles), mean / other_tile, longest / other_tile, at_once)
     return Schedule(tiles, longest, splits)
 
 
@@ -78,7 +78,7 @@ def microseconds(p: Problem, config: Config | BackwardConfig, speed: float) -> f
         dq, dkv = config.dq, config.dkv
         tile_q, walked = dq.tile_q, (dq.tile_k + dkv.tile_q + dkv.tile_k / 2) / 2.5
         serial = _longest_walk(p, dq, 3, own_keys=False) + _longest_walk(p, dkv, 4 + config.apart, own_keys=True)
-    rows, keys = p.sq * p.group, max(p.keys_per_query, 1)
+    rows, keys = typical(p.sq) * p.group, max(p.keys_per_query, 1)
     if p.score is not None or key_ranges(p.mask).rest is not None:
         keys = min(keys, 128 if p.grid else 384)  # Large tiles would spill, or take in much that is hidden.
     empty_rows = -(-rows // tile_q) * tile_q / max(rows, 16)

@@ -13,7 +13,7 @@ from attnhub.backends.triton.reads import VECTOR
 from attnhub.backends.triton.schedule import Config, schedule
 from attnhub.backends.triton.static import Walk
 from attnhub.frameworks.triton import Launch
-from attnhub.plugin import ITEM_SIZES, Problem, UnsupportedError
+from attnhub.plugin import ITEM_SIZES, Problem, UnsupportedError, untraced
 
 _MAX_ROWS = 2**31 - 2**17  # Rows are counted in 32 bits, and `prepare` looks up to 256 tiles past the last.
 _L2_SHARE = 16 << 20  # A third of an H100's; 4 MiB timed the same there.
@@ -67,4 +67,9 @@ class Walker:
 def _together(p: Problem, pairs: int, walk: float) -> int:
     """How many (slot, head) pairs are in flight at once: as many as keep the rows that they walk over in L2."""
     most = int(_L2_SHARE / ((walk + 256) * (p.d + p.d_v) * ITEM_SIZES[p.dtype]))
-    return next(count for count in range(min(max(most, 1), 32), 0, -1) if pairs % count == 0)
+    return _greatest_factor(pairs, min(max(most, 1), 32))
+
+
+@untraced
+def _greatest_factor(n: int, most: int) -> int:
+    return next(count for count in range(most, 0, -1) if n % count == 0)

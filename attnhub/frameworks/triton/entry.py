@@ -71,7 +71,7 @@ class Entry(NamedTuple):
     def types(self) -> tuple[str, ...]:
         """Triton's name for each run-time argument's type."""
         reads, writes = (["*" + _TYPES[buffer.dtype] for buffer in side] for side in (self.reads, self.writes))
-        scalars = ["fp32" if type(x) is float else "i32" if -(2**31) <= x < 2**31 else "i64" for x in self.scalars]
+        scalars = [_scalar_type(x) for x in self.scalars]
         return (*reads, *scalars, *writes)
 
     @property
@@ -79,6 +79,10 @@ class Entry(NamedTuple):
         """The positions of the pointers that are multiples of 16."""
         arguments = (*self.reads, *self.scalars, *self.writes)
         return tuple(n for n, argument in enumerate(arguments) if isinstance(argument, Buffer) and argument.aligned)
+
+
+def _scalar_type(value: int | float) -> str:
+    return "fp32" if isinstance(value, float) else "i32" if -(2**31) <= value < 2**31 else "i64"
 
 
 def entries(program: Program) -> list[Entry]:
@@ -105,8 +109,8 @@ def _entry(launch: Launch, filled: set[Buffer]) -> Entry:
         return f"tl.cast(scalar{len(scalars) - 1}, tl.{dtype})"  # jax-triton turns a 1 into a Python constant
 
     def text(arg: Any) -> str:
-        if type(arg) in (int, float):
-            return scalar(arg, "int32" if type(arg) is int else "float32")
+        if isinstance(arg, int | float):
+            return scalar(arg, "int32" if isinstance(arg, int) else "float32")
         if isinstance(arg, Buffer):
             name, side = ("read", reads) if arg in filled else ("write", writes)
             if arg not in side:
@@ -116,7 +120,7 @@ def _entry(launch: Launch, filled: set[Buffer]) -> Entry:
             assert arg.value % arg.unit == 0
             return f"{scalar(arg.value // arg.unit, 'int64')} * {arg.unit}"
         if isinstance(arg, Const):
-            return f"tl.full((), {arg.value!r}, tl.{'int64' if type(arg.value) is int else 'float32'})"
+            return f"tl.full((), {arg.value!r}, tl.{'int64' if isinstance(arg.value, int) else 'float32'})"
         if arg is None:
             return "None"
         items = "".join(f"{text(item)}, " for item in arg)

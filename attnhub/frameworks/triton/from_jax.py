@@ -58,6 +58,7 @@ def _interpret(step: Entry, reads: list[Array], shapes: list[jax.ShapeDtypeStruc
 def _on_host(step: Entry, shapes: list[jax.ShapeDtypeStruct], *arrays: Array) -> list[Array]:
     reads = [np.asarray(array, order="C") for array in arrays]
     writes = [np.empty(shape.shape, shape.dtype) for shape in shapes]
-    launch = triton_private.interpreter(step).function
-    launch(*[x.ctypes.data for x in reads], *step.scalars, *[x.ctypes.data for x in writes])
+    addresses = dict(zip((*step.reads, *step.writes), (x.ctypes.data for x in (*reads, *writes)), strict=True))
+    launch, arguments = triton_private.interpreter(step)
+    launch(*[addresses.get(x, x) for x in arguments])
     return writes

@@ -51,15 +51,18 @@ def launcher(entry: Entry, kernel: Any) -> Call:
 def interpreter(entry: Entry) -> Call:
     """Runs the entry on host memory, while other kernels in the process may still be compiled."""
 
-    def launch(*arguments: Any) -> None:
-        for address, buffer in zip(reversed(arguments), reversed(entry.writes), strict=False):
+    types = entry.types
+
+    def launch(programs: int, sizes: tuple[int, ...], *arguments: Any) -> None:
+        for address, size, buffer in zip(arguments[len(arguments) - len(sizes) :], sizes, entry.writes, strict=True):
             # All bits set is NaN in every float, so that a test sees what a kernel failed to write.
-            ctypes.memset(address, 0 if buffer.zeroed else 0xFF, buffer.size)
+            ctypes.memset(address, 0 if buffer.zeroed else 0xFF, size)
         with _interpreting, _mended(), np.errstate(all="ignore"):
             function = interpreted.InterpretedFunction(entry.function.fn)
-            function[(entry.launch.programs,)](*map(_tensor, arguments, entry.types), entry.launch.static)
+            function[(programs,)](*map(_tensor, arguments, types), entry.launch.static)
 
-    return Call(launch, [*entry.reads, *entry.scalars, *entry.writes])
+    sizes = tuple(buffer.size for buffer in entry.writes)
+    return Call(launch, [entry.launch.programs, sizes, *entry.reads, *entry.scalars, *entry.writes])
 
 
 def _tensor(value: int | float, type_name: str) -> Any:

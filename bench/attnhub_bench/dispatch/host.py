@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnhub
+from attnhub import Spec
 from attnhub_bench.cases import Case
 from attnhub_bench.inputs import make_inputs
 from attnhub_bench.specs import make_spec
@@ -29,6 +30,8 @@ KINDS = {  # each with its target in microseconds
     "repeated decode": (DECODE, 15),
     "with autograd": (TRAIN, 25),
     "new length": (DECODE, 25),
+    "new length and strides": (DECODE, 25),
+    "new q_offset": (replace(DECODE, mask="causal"), 25),
 }
 BURSTS, BURST = 9, 40  # A burst is too short to fill the launch queue, which would make the host wait.
 
@@ -47,27 +50,35 @@ def host_rows(device: str, backends: Sequence[str | None], *, tiny: bool) -> Ite
     for kind, (full, _) in KINDS.items():
         case = full.tiny() if tiny else full
         inputs = make_inputs(case, device, train=case.train)
-        spec, q, k, v = make_spec(inputs), inputs.q, inputs.k, inputs.v
-        # Views of one cache, as in decoding. Each length comes once, and the median hides those that compile.
-        lengths = range(case.sk // 2, case.sk) if kind == "new length" else [case.sk]
-        caches = [(k[:, :length], v[:, :length]) for length in lengths]
+        calls = _calls(kind, make_spec(inputs), inputs.q, inputs.k, inputs.v)
         for backend in backends:
-            attend = functools.partial(attnhub.attention, spec, q, backend=backend)
-            microseconds = _median_us(attend, caches, device)
-            runs = attnhub.explain(spec, q, *caches[-1], return_lse=case.train, backend=backend).forward
+            timed = [functools.partial(attnhub.attention, *call, backend=backend) for call in calls]
+            microseconds = _median_us(timed, device)
+            runs = attnhub.explain(*calls[-1], return_lse=case.train, backend=backend).forward
             yield HostRow(kind, backend or "auto", str(runs), microseconds)
-        sdpa = functools.partial(
-            scaled_dot_product_attention, q.transpose(1, 2), is_causal=case.causal, enable_gqa=True
-        )
+        if kind == "new q_offset":  # SDPA has none.
+            continue
+        sdpa = functools.partial(scaled_dot_product_attention, is_causal=case.causal, enable_gqa=True)
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN would build a plan for each length
-            microseconds = _median_us(sdpa, [(k.transpose(1, 2), v.transpose(1, 2)) for k, v in caches], device)
-        yield HostRow(kind, "torch SDPA", "flash", microseconds)
+            timed = [functools.partial(sdpa, *(x.transpose(1, 2) for x in call[1:])) for call in calls]
+            yield HostRow(kind, "torch SDPA", "flash", _median_us(timed, device))
 
 
-def _median_us(attend: Callable[[Tensor, Tensor], object], caches: list[tuple[Tensor, Tensor]], device: str) -> float:
-    calls = [functools.partial(attend, k, v) for k, v in caches]
+def _calls(kind: str, spec: Spec, q: Tensor, k: Tensor, v: Tensor) -> list[tuple[Spec, Tensor, Tensor, Tensor]]:
+    """As in decoding, each length comes once. The median hides the few that compile or are bound anew."""
+    lengths = range(k.shape[1] // 2, k.shape[1])
+    if kind == "new length":
+        return [(spec, q, k[:, :n], v[:, :n]) for n in lengths]
+    if kind == "new length and strides":
+        return [(spec, q, k[:, :n].contiguous(), v[:, :n].contiguous()) for n in lengths]
+    if kind == "new q_offset":
+        return [(spec.replace(align=None, q_offset=n), q, k, v) for n in lengths]
+    return [(spec, q, k, v)]
+
+
+def _median_us(calls: Sequence[Call], device: str) -> float:
     samples = []
-    for call in calls * BURSTS if len(calls) == 1 else calls:
+    for call in [*calls] * BURSTS if len(calls) == 1 else calls:
         samples.append(host_time(call, BURST).median_us if len(calls) == 1 else _once_us(call))
         if device == "cuda":
             torch.cuda.synchronize()
