@@ -2,6 +2,8 @@ import os
 
 import pytest
 
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # for the tests of sharding
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _private_tuning_store(tmp_path_factory):

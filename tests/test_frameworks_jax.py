@@ -5,9 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax.experimental import io_callback
 
 import attnhub
 from attnhub import Dense, Spec, SpecError, UnsupportedError, masks
+from attnhub.spec.problem import Device
 
 _random = np.random.default_rng(0)
 Q, K, V = (jnp.asarray(_random.standard_normal((2, 5, 2, 8), np.float32)) for _ in range(3))
@@ -110,7 +112,7 @@ def test_gradient_for_a_mask_is_refused():
 
 @pytest.mark.parametrize("outer", [jax.grad, jax.jacfwd])
 def test_second_derivative_raises(outer):
-    with pytest.raises(UnsupportedError, match="second derivative"):
+    with pytest.raises(UnsupportedError, match=r"(second|forward-mode) derivative"):
         jax.make_jaxpr(outer(jax.grad(lambda x: loss(SPEC, x * Q, K, V))))(1.0)
 
 
@@ -124,17 +126,51 @@ def test_use_acts_while_tracing():
         jax.jit(lambda q: loss(SPEC.replace(softcap=1.0), q, K, V))(Q)
 
 
-def test_a_replicated_arrays_gradient_is_summed_under_shard_map():
-    mesh, batch = jax.sharding.AbstractMesh((2,), ("b",)), jax.sharding.PartitionSpec("b")
-    specs = (jax.sharding.PartitionSpec(), batch)
+def test_layers_under_scan_and_remat_may_keep_attentions_results():
+    def model(sinks, q, policy=None):
+        def layer(x, sinks):
+            return attnhub.attention(SPEC.replace(sinks=sinks), x, K, V), None
 
-    def gradient(bias, q):
-        return jax.grad(lambda bias: attnhub.attention(Spec(bias=bias), q, q, q).sum())(bias)
+        return jax.lax.scan(jax.remat(layer, policy=policy), q, sinks)[0].sum()
 
-    inputs = [
-        jax.ShapeDtypeStruct(shape, jnp.float32, sharding=jax.NamedSharding(mesh, spec))
-        for shape, spec in zip(((5, 5), Q.shape), specs, strict=True)
-    ]
-    assert "psum" in str(
-        jax.make_jaxpr(jax.shard_map(gradient, mesh=mesh, in_specs=specs, out_specs=specs[0]))(*inputs)
-    )
+    def unrolled(sinks, q):
+        for row in sinks:
+            q = attnhub.attention(SPEC.replace(sinks=row), q, K, V)
+        return q.sum()
+
+    sinks = jnp.stack([SINKS, -SINKS])
+    again = jax.make_jaxpr(jax.grad(model))(sinks, Q)
+    keep = jax.checkpoint_policies.save_only_these_names("attnhub")
+    kept = jax.jit(jax.grad(lambda *x: model(*x, keep), (0, 1))).trace(sinks, Q)
+    assert [str(jaxpr).count("attnhub_forward") for jaxpr in (again, kept.jaxpr)] == [2, 1]
+    assert_close(kept.lower().compile()(sinks, Q), jax.grad(unrolled, (0, 1))(sinks, Q))
+
+
+def test_the_choice_follows_the_platform_that_is_lowered_for(monkeypatch):
+    """With a GPU as the default device, a program for CPU arrays runs, and one for the GPU calls cuDNN."""
+    h100, gpu = Device("cuda", "NVIDIA H100", "sm90", 132), object()
+    monkeypatch.setattr("attnhub.frameworks.jax.placement", lambda _: gpu)
+    monkeypatch.setattr("attnhub.frameworks.jax.described", {gpu: h100}.get)
+    x = jnp.ones((1, 128, 1, 8), jnp.bfloat16)
+    np.testing.assert_array_equal(jax.jit(lambda x: attnhub.attention(Spec(), x, x, x))(x), x)
+
+    traced = jax.jit(lambda x: attnhub.attention(Spec(), x, x, x, backend="native")).trace(x)
+    with pytest.raises(UnsupportedError, match="'native' cannot"):
+        traced.lower()
+    monkeypatch.setattr("attnhub.frameworks.jax_devices.target", lambda *_: h100)
+    assert "__cudnn$fmha" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_an_export_has_a_choice_for_each_platform():
+    exported = jax.export.export(jax.jit(lambda q: loss(SPEC, q, K, V)), platforms=("cpu", "cuda", "tpu"))(Q)
+    assert_close(exported.call(Q), loss(SPEC, Q, K, V))
+
+
+def test_a_backend_may_have_ordered_callbacks(monkeypatch):
+    """As Mosaic's interpreter has."""
+
+    def forward(q, k, v, arrays):
+        return io_callback(np.negative, jax.typeof(q), q, ordered=True), None
+
+    monkeypatch.setattr("attnhub.frameworks.jax_passes.bind_forward", lambda *_, **__: forward)
+    assert_close(attnhub.attention(Spec(scale=0.123), Q, K, V), -Q)

@@ -131,15 +131,14 @@ def test_cudnn_is_declared_only_within_its_limits(shape, sk, forward, backward):
 
 
 @pytest.mark.parametrize("layout", ["bshd", "bhsd"])
-def test_jax_lowers_to_cudnn_under_vmap_of_an_inner_axis(layout):
+def test_jax_lowers_to_cudnn_under_vmap_of_an_inner_axis(layout, monkeypatch):
+    monkeypatch.setattr("attnhub.frameworks.jax_devices.target", lambda *_: H100)
     q, k = (jnp.zeros((2, 128, heads, 8) if layout == "bshd" else (2, heads, 128, 8), jnp.bfloat16) for heads in (4, 2))
-    first, second = on_h100(CAUSAL.replace(layout=layout), q, k, k)
 
-    def train(q):
-        out, lse = Native().forward(first, None)(q, k, k, ())
-        return lse, *Native().backward(second, None)(q, k, k, (), out, lse, out, None)[:3]
+    def total(q):
+        return attnhub.attention(CAUSAL.replace(layout=layout), q, k, k, backend="native").sum()
 
-    traced = jax.jit(jax.vmap(train, 2)).trace(jnp.stack([q] * 3, 2))
-    assert [x.shape[1:] for x in traced.out_info] == [(2, 4, 128), q.shape, k.shape, k.shape]
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert "__cudnn$fmhaSoftmax(" in text and "__cudnn$fmhaSoftmaxBackward" in text
+    text = (
+        jax.jit(jax.vmap(jax.grad(total), 2)).trace(jnp.stack([q] * 3, 2)).lower(lowering_platforms=("cuda",)).as_text()
+    )
+    assert text.count("__cudnn$fmhaSoftmax(") == text.count("__cudnn$fmhaSoftmaxBackward") == 1

@@ -1,6 +1,5 @@
 """What the conformance suite cannot see of `portable`: the work it skips, its memory, and its programs."""
 
-import dataclasses
 import math
 
 import jax
@@ -13,7 +12,6 @@ from torch.utils._pytree import tree_leaves
 
 import attnhub
 from attnhub import Dense, Dropout, Packed, Spec, masks, scores
-from attnhub.backends.portable import Portable
 from attnhub.backends.portable.passes import Passes
 from attnhub.backends.portable.torch_ops import TorchOps
 from attnhub.plugin import Device
@@ -199,14 +197,7 @@ def test_jax_skips_hidden_blocks():
 
 
 def test_jax_lowers_for_tpu():
-    spec, x = Spec(mask=masks.sliding_window(300)), jnp.zeros((2, 5000, 2, 8), jnp.bfloat16)
-    problem = dataclasses.replace(attnhub.explain(spec, x, x, x).problem, device=Device("tpu"))
-
-    def train(x):
-        out, lse = Portable().forward(problem, None)(x, x, x, ())
-        return Portable().backward(problem, None)(x, x, x, (), out, lse, out, None)
-
-    text = jax.jit(train).trace(x).lower(lowering_platforms=("tpu",)).as_text()
+    text = traced(5000).lower(lowering_platforms=("tpu",)).as_text()
     assert "stablehlo.while" in text and "custom_call" not in text
 
 
@@ -218,13 +209,3 @@ def test_vmap_over_mask_arrays_equals_a_loop():
         spec, leaves = Spec(mask=masks.causal() & masks.segments(torch.tensor(row))), torch.tensor(np.stack((q, k, v)))
         attnhub.attention(spec, *leaves.requires_grad_(), backend="portable").sum().backward()
         torch.testing.assert_close(torch.tensor(np.stack(mapped)[:, n]), leaves.grad)
-
-
-def test_jax_loops_trace_under_shard_map():
-    mesh, batch = jax.sharding.AbstractMesh((2,), ("b",)), jax.sharding.PartitionSpec("b")
-    x, ids = (
-        jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, batch))
-        for shape, dtype in (((2, 200, 1, 4), jnp.float32), ((2, 200), jnp.int32))
-    )
-    results = jax.eval_shape(jax.shard_map(gradients, mesh=mesh, in_specs=batch, out_specs=batch), x, x, x, ids)
-    assert [result.shape for result in results] == [x.shape] * 3

@@ -1,30 +1,29 @@
-"""attention from JAX: a custom_vjp around the backends, chosen while tracing."""
+"""attention from JAX: checks a call, and hands it to the primitives."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from attnhub.dispatch import tuning
 from attnhub.dispatch.backend import Gradients
 from attnhub.dispatch.bounded import BoundedCache
-from attnhub.dispatch.call import bind_backward, bind_forward, by_slot
 from attnhub.dispatch.capabilities import interpreting
-from attnhub.dispatch.offers import eligible
+from attnhub.dispatch.naming import find
 from attnhub.errors import SpecError, UnsupportedError
 from attnhub.frameworks.batch import Batch
+from attnhub.frameworks.jax_devices import described, placement
+from attnhub.frameworks.jax_passes import Pass
+from attnhub.frameworks.jax_primitives import run
 from attnhub.frameworks.jax_rig import JaxRig
 from attnhub.frameworks.seeds import seeded
-from attnhub.spec.check import Context, check, check_residuals, differentiated, for_backward
+from attnhub.spec.check import Context, check, check_residuals, for_backward
 from attnhub.spec.dropout import seed_words
 from attnhub.spec.problem import ArrayInfo, Device, Problem
 from attnhub.spec.record import Array
@@ -42,16 +41,15 @@ def attention(spec: Spec, q: Array, k: Array, v: Array, lse: bool, name: str | N
     spec = seeded(spec, _seed)
     q, k, v, *arrays = _arrays(spec, q=q, k=k, v=v)
     context = _context(q, lse, batch)
-    key = (spec.key, name, context, interpreting(), *[(x.shape, x.dtype) for x in (q, k, v, *arrays)])
+    key = (spec.key, name, context, _tf32(), interpreting(), *[(x.shape, x.dtype) for x in (q, k, v, *arrays)])
     found = _calls.get(key)
     if found is None:
         problem = check(spec, _info(q), _info(k), _info(v), [_info(array) for array in arrays], context)
-        eligible(problem, name)
-        tune_first = _tuner(problem, name, q, arrays)
-        found = _calls.add(key, (problem, jax.jit(_differentiable(problem, name, tune_first))))
+        found = _calls.add(key, (problem, _jitted(problem, name, _tuner(problem, q, arrays))))
     problem, function = found
     _check_contents(problem, arrays)
-    return function(q, k, v, arrays)
+    out, *rest = function(q, k, v, *arrays)
+    return out, rest[0] if rest else None
 
 
 def backward(
@@ -64,9 +62,10 @@ def backward(
     q, k, v, *arrays = _arrays(spec, q=q, k=k, v=v)
     _check_contents(problem, arrays)
     problem = for_backward(problem, dlse="dlse" in given, differentiated=problem.differentiable)
-    key = (problem, name, interpreting())
-    run = _backward_calls.get(key) or _backward_calls.add(key, jax.jit(_opaque(bind_backward(problem, name))))
-    return Gradients(*run(q, k, v, arrays, given["out"], given["lse"], given["dout"], given.get("dlse")))
+    key = (problem, name, _tf32(), interpreting())
+    function = _backward_calls.get(key) or _backward_calls.add(key, _jitted(problem, name))
+    dq, dk, dv, *others = function(q, k, v, *arrays, *given.values())
+    return Gradients(dq, dk, dv, None if problem.slots.sinks is None else others.pop(0), tuple(others))
 
 
 def describe(
@@ -90,7 +89,7 @@ def tune(spec: Spec, q: Array, k: Array, v: Array, lse: bool, name: str | None, 
     _check_contents(problem, arrays)
     try:
         tuning.tune(
-            problem, arrays, name, JaxRig(_placement(q)), backward=backward, differentiated=learned(spec, problem)
+            problem, arrays, name, JaxRig(placement(q)), backward=backward, differentiated=learned(spec, problem)
         )
     finally:
         _calls.clear()
@@ -98,64 +97,34 @@ def tune(spec: Spec, q: Array, k: Array, v: Array, lse: bool, name: str | None, 
 
 
 def devices() -> list[Device]:
-    return [_device(device) for device in jax.local_devices()]
+    return [described(device) for device in jax.local_devices()]
 
 
-def _tuner(problem: Problem, name: str | None, q: Array, arrays: Sequence[Array]) -> Callable[..., None]:
-    """What ATTNHUB_TUNE asks for ahead of a choice. Only the trace shows whether the call is differentiated."""
+def _jitted(problem: Problem, name: str | None, tune_first: Callable[[Pass], None] | None = None) -> Callable[..., Any]:
+    if name is not None:
+        find(name)
+    step = Pass(problem, name, _tf32(), tune_first=tune_first)
+
+    def attnhub(*operands: Array) -> list[Array]:
+        return run(step, *operands)
+
+    return jax.jit(attnhub)
+
+
+def _tuner(checked: Problem, q: Array, arrays: Sequence[Array]) -> Callable[[Pass], None] | None:
+    """What ATTNHUB_TUNE asks for ahead of a choice. It needs the device, and the contents of the pass's arrays."""
     if not tuning.on_first_use() or _traced(arrays):
-        return lambda **_: None
-    return functools.partial(tuning.tune_if_new, problem, jax.device_get(arrays), name, JaxRig(_placement(q)))
+        return None
+    contents, rig = jax.device_get(arrays), JaxRig(placement(q))
 
+    def tune_first(step: Pass) -> None:
+        p, training = step.problem, step.training
+        if p.device == checked.device and p.arrays == checked.arrays:
+            tuning.tune_if_new(
+                p, contents, step.name, rig, training=training is not None, differentiated=training or ()
+            )
 
-def _differentiable(problem: Problem, name: str | None, tune_first: Callable[..., None]) -> Callable[..., Any]:
-    def results(out: Array, lse: Array | None) -> tuple[Array, Array | None]:
-        return out, lse if "lse" in problem.features else None
-
-    @jax.custom_vjp
-    def attention(q: Array, k: Array, v: Array, arrays: Sequence[Array]) -> tuple[Array, Array | None]:
-        tune_first(training=False)
-        return results(*bind_forward(problem, name, training=False)(q, k, v, arrays))
-
-    def forward(q: CustomVJPPrimal, k: CustomVJPPrimal, v: CustomVJPPrimal, arrays: Sequence[CustomVJPPrimal]) -> Any:
-        slots = differentiated(problem, [array.perturbed for array in arrays])
-        tune_first(training=True, differentiated=slots)
-        inputs = (q.value, k.value, v.value, [array.value for array in arrays])
-        with_lse = dataclasses.replace(problem, features=problem.features | {"lse"})
-        out, lse = _opaque(bind_forward(with_lse, name, training=True, differentiated=slots))(*inputs)
-        return results(out, lse), (dict.fromkeys(slots), *inputs, out, lse)  # A dict's keys stay static.
-
-    def backward(saved: tuple[Any, ...], cotangents: tuple[Any, Any]) -> Any:
-        dout, dlse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
-        dout = jnp.zeros(problem.out.shape, problem.out_dtype) if dout is None else dout
-        slots = tuple(saved[0])
-        run = _opaque(bind_backward(for_backward(problem, dlse=dlse is not None, differentiated=slots), name))
-        dq, dk, dv, dsinks, darrays = run(*saved[1:], dout, dlse)
-        return dq, dk, dv, by_slot(problem, slots, dsinks, darrays)
-
-    attention.defvjp(forward, backward, symbolic_zeros=True)
-    return lambda *inputs: attention(*_varying_alike(inputs))
-
-
-def _varying_alike(inputs: tuple[Any, ...]) -> Any:
-    """Under shard_map, this makes JAX sum a replicated array's gradient over the shards that read it."""
-
-    def axes(x: Array) -> Any:
-        return jax.typeof(x).manual_axis_type.varying
-
-    varying = frozenset().union(*map(axes, jax.tree.leaves(inputs)))
-    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(varying - axes(x)), to="varying"), inputs)
-
-
-def _opaque(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps JAX from differentiating a backend's insides, so that all backends refuse alike."""
-    wrapped = jax.custom_jvp(lambda *args: tuple(function(*args)))
-
-    @wrapped.defjvp
-    def refuse(*_: Any) -> NoReturn:
-        raise UnsupportedError("attention has no second derivative.")
-
-    return wrapped
+    return tune_first
 
 
 def _seed(seed: int | Array | None) -> Array:
@@ -206,24 +175,11 @@ def _check_contents(problem: Problem, arrays: Sequence[Array]) -> None:
 def _context(q: Array, lse: bool, batch: Batch) -> Context:
     flags = os.environ.get("XLA_FLAGS", "")
     deterministic = re.search(r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(=true|=1)?(\s|$)", flags, re.I)
-    device = _device(_placement(q))
-    tf32 = device.platform in ("cuda", "rocm") and jax.config.jax_default_matmul_precision in _TF32
-    return Context("jax", device, lse, deterministic is not None, tf32, batch)
+    device = described(placement(q))
+    return Context(
+        "jax", device, lse, deterministic is not None, device.platform in ("cuda", "rocm") and _tf32(), batch
+    )
 
 
-def _placement(q: Array) -> Any:
-    if not isinstance(q, jax.core.Tracer):
-        return min(q.devices(), key=lambda device: device.id)
-    default = jax.config.jax_default_device
-    return jax.local_devices(backend=default)[0] if default is None or isinstance(default, str) else default
-
-
-@functools.cache
-def _device(device: Any) -> Device:
-    if device.platform == "cpu":
-        return Device("cpu", cores=os.cpu_count() or 1)
-    if device.platform != "gpu":
-        return Device(device.platform, device.device_kind)
-    version = str(device.compute_capability)
-    platform, arch = ("rocm", version) if version.startswith("gfx") else ("cuda", f"sm{version.replace('.', '')}")
-    return Device(platform, device.device_kind, arch, device.core_count, device.local_hardware_id)
+def _tf32() -> bool:
+    return jax.config.jax_default_matmul_precision in _TF32

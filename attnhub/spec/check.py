@@ -48,9 +48,9 @@ def check(
         offsets = arrays[layout["cu_seqlens"].position].shape
         if len(offsets) != 1 or offsets[0] == 0:
             raise SpecError(f"cu_seqlens has shape {list(offsets)}. Use [b + 1]: each sequence's start, then the end.")
-        sizes = _sizes("packed", q, k, v, offsets[0] - 1)
+        sizes = sizes_of("packed", q, k, v, offsets[0] - 1)
     else:
-        sizes = _sizes(layout["order"], q, k, v)
+        sizes = sizes_of(layout["order"], q, k, v)
         sizes = sizes._replace(batch=sizes.batch if context.batch is None else context.batch)
     _check_dtypes(q, k, v)
 
@@ -160,7 +160,7 @@ def differentiated(problem: Problem, wanted: Sequence[bool]) -> tuple[int, ...]:
     return tuple(slots)
 
 
-def _sizes(layout: str, q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, packed_sequences: int = 0) -> Sizes:
+def sizes_of(layout: str, q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, packed_sequences: int = 0) -> Sizes:
     axes = "shd" if layout == "packed" else layout
     words = {"b": "batch", "s": "tokens", "h": "heads", "d": "head size"}
     for name, info in zip("qkv", (q, k, v), strict=True):

@@ -11,7 +11,7 @@ from jax._src.cudnn import fused_attention_stablehlo as fused
 
 def cudnn(q: Array, k: Array, v: Array, *, layout: str, causal: bool, scale: float) -> list[Array]:
     """out and lse."""
-    primitive, options = fused._dot_product_attention_fwd_p_wrapper, _options(layout, causal, scale)
+    primitive, options = fused._dot_product_attention_fwd_p, _options(layout, causal, scale)
     return list(primitive.bind(q, k, v, *_unused(q), **options, is_training=True))
 
 
@@ -19,7 +19,7 @@ def cudnn_backward(
     q: Array, k: Array, v: Array, out: Array, lse: Array, dout: Array, *, layout: str, causal: bool, scale: float
 ) -> list[Array]:
     """dq, dk and dv."""
-    primitive, options = fused._dot_product_attention_bwd_p_wrapper, _options(layout, causal, scale)
+    primitive, options = fused._dot_product_attention_bwd_p, _options(layout, causal, scale)
     return list(primitive.bind(q, k, v, *_unused(q), lse, out, dout, **options))
 
 

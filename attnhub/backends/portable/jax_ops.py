@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -96,17 +95,8 @@ class JaxOps:
         def visit(n: Array, state: State) -> State:
             return step(Span((n if chosen is None else chosen[n]) * axis.tile, axis.tile), state)
 
-        if jax.sharding.get_abstract_mesh().manual_axes:
-            state = jax.tree.map(_vary_like, state, jax.eval_shape(visit, 0, state))
         result: State = lax.fori_loop(0, axis.tiles if only is None else jnp.count_nonzero(only), visit, state)
         return result
-
-
-def _vary_like(x: Array, result: jax.ShapeDtypeStruct) -> Array:
-    """Under shard_map, a loop's first state must already vary over the mesh axes that its later ones do."""
-    missing = result.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
-    varying: Array = lax.pcast(x, tuple(missing), to="varying")
-    return varying
 
 
 def _window(x: Array, block: Spans) -> tuple[list[Array], list[int], dict[int, Array]]:

@@ -51,7 +51,7 @@ def _launch(step: Entry, reads: list[Array], shapes: list[jax.ShapeDtypeStruct])
 
 def _interpret(step: Entry, reads: list[Array], shapes: list[jax.ShapeDtypeStruct]) -> Sequence[Array]:
     callback = functools.partial(_on_host, step, shapes)
-    written: Sequence[Array] = jax.pure_callback(callback, shapes, *reads, vmap_method="sequential")
+    written: Sequence[Array] = jax.pure_callback(callback, shapes, *reads)
     return written
 
 
