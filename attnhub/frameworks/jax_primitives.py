@@ -39,7 +39,7 @@ def run(step: Pass, *operands: Array) -> list[Array]:
     return results
 
 
-def _types(*operands: Any, step: Pass, **_: Any) -> list[Any]:
+def _types(*operands: Any, step: Pass, **params: Any) -> list[Any]:
     p, q = step.problem, operands[0]
     if p.which == "backward":
         return [operands[n].update(weak_type=False) for n in step.learned]
@@ -73,7 +73,7 @@ def _batch(axis: Any, operands: Sequence[Array], places: Sequence[int | None], *
     stacked = [
         x[None]
         if place is None and n in shared
-        else batching.bdim_at_front(x, place, axis.size, axis.explicit_mesh_axis)  # type: ignore[no-untyped-call]
+        else batching.bdim_at_front(x, place, axis.size, axis.explicit_mesh_axis)
         for n, (x, place) in enumerate(zip(operands, places, strict=True))
     ]
     results = run(step, *stacked)
@@ -85,7 +85,7 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, step: Pass) -> t
     moved = [type(x) is not ad.Zero and x.dtype != jax.dtypes.float0 for x in tangents]
     slots = differentiated(p, moved[3:])
     training = dataclasses.replace(step.of(dataclasses.replace(p, features=p.features | {"lse"})), training=slots)
-    results = [checkpoint_name(x, "attnhub") for x in run(training, *operands)]  # type: ignore[no-untyped-call]
+    results = [checkpoint_name(x, "attnhub") for x in run(training, *operands)]
     given = tuple(n for n, has in enumerate(moved) if has)
     changes = _tangent.bind(*operands, *results, *(tangents[n] for n in given), step=training, given=given)
     return results[: 1 + ("lse" in p.features)], changes[: 1 + ("lse" in p.features)]
@@ -96,7 +96,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, step: Pass, given: tup
     saved, (dout, dlse) = operands[: -len(given)], cotangents
     dlses = [] if type(dlse) is ad.Zero else [dlse]
     backward = Pass(for_backward(step.problem, dlse=bool(dlses), differentiated=step.training), step.name, step.tf32)
-    gradients = dict(zip(backward.learned, run(backward, *saved, ad.instantiate_zeros(dout), *dlses), strict=True))  # type: ignore[no-untyped-call]
+    gradients = dict(zip(backward.learned, run(backward, *saved, ad.instantiate_zeros(dout), *dlses), strict=True))
     linear = map(ad.is_undefined_primal, operands[len(saved) :])
     return [None] * len(saved) + [gradients[n] if wanted else None for n, wanted in zip(given, linear, strict=True)]
 
@@ -111,9 +111,9 @@ def _no_forward_mode(*_: Any, **__: Any) -> NoReturn:
 
 for _primitive in (_forward, _backward, _tangent):
     _primitive.multiple_results = True
-    _primitive.def_abstract_eval(_types)  # type: ignore[no-untyped-call]
+    _primitive.def_abstract_eval(_types)
 for _primitive in (_forward, _backward):
-    _primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))  # type: ignore[no-untyped-call]
+    _primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
     batching.fancy_primitive_batchers[_primitive] = _batch
     jax_private.require_devices(_primitive)
     for _platform in (None, "cpu", "cuda", "rocm", "tpu"):  # An export for several gets a branch for each.
@@ -121,6 +121,6 @@ for _primitive in (_forward, _backward):
 ad.primitive_jvps[_forward] = _jvp
 ad.primitive_jvps[_backward] = ad.primitive_jvps[_tangent] = _no_second_derivative
 ad.primitive_transposes[_tangent] = _transpose
-_tangent.def_impl(_no_forward_mode)  # type: ignore[no-untyped-call]
+_tangent.def_impl(_no_forward_mode)
 batching.fancy_primitive_batchers[_tangent] = _no_forward_mode
 mlir.register_lowering(_tangent, _no_forward_mode)

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jax._src import config, dispatch, effects
 from jax._src.interpreters import mlir
-from jax._src.lib import xla_client
 from jax._src.sharding_impls import GSPMDSharding, SPMDAxisContext
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.extend.mlir.dialects import stablehlo
+from jaxlib import xla_client
 
 _REPLICATED, _MANUAL = xla_client.OpSharding.Type.REPLICATED, xla_client.OpSharding.Type.MANUAL
 
@@ -40,7 +40,7 @@ def without_mesh() -> Iterator[None]:
 
 def lower(ctx: Any, function: Callable[..., Any], values: Sequence[Any]) -> list[Any]:
     """As `mlir.lower_fun`, for a function that is traced `without_mesh` and may have effects of its own."""
-    avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]  # type: ignore[no-untyped-call]
+    avals = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
     with without_mesh():
         jaxpr = jax.make_jaxpr(function)(*avals)
         # Mosaic's interpreter orders its callbacks. They matter only to each other.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from attnhub.spec.problem import ArrayInfo, Problem
 # An axis is the product of these factors, the major first. One that cannot be split has none.
 Axes = tuple[tuple[str, ...], ...]
 _B, _H = ("batch", "inner_batch"), ("key_heads", "group")
-_INDICES: dict[str, Callable[..., Any]] = {op: expr.PYTHON[op] for op in ("const", "floordiv", "mod")}
+_INDICES: dict[str, Any] = {op: expr.PYTHON[op] for op in ("const", "floordiv", "mod")}
 _INDICES |= {"minimum": np.minimum, "maximum": np.maximum, "narrow": np.asarray}
 
 
@@ -55,7 +55,8 @@ class Factors:
             major, minor = (self.sizes[factor] for factor in factors)
             if size in (major * minor, major) and all(index.reads == {variable} for index in indices):
                 every = np.arange(major * minor, dtype=np.int32)
-                values = expr.evaluate(indices, _INDICES | {"number": p.numbers.__getitem__}, {variable: every})
+                table: dict[str, Any] = _INDICES | {"number": p.numbers.__getitem__}
+                values = expr.evaluate(indices, table, {variable: every})
                 if all(np.array_equal(value, every // (major * minor // size)) for value in values):
                     return factors if size == major * minor else factors[:1]
         return ()

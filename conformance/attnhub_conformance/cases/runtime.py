@@ -2,13 +2,14 @@
 
 import math
 
-from attnhub_conformance.call import Call, Normal, Ramp
+from attnhub_conformance.call import Array, Call, Normal, Ramp
 from attnhub_conformance.case import Case, Damage
 from attnhub_conformance.cases.parts import CAUSAL, TORCH, packed, sinks
 
 _SMALL = Call(20, 20, b=2, hk=2, mask=CAUSAL)
 _WHOLE_TILES = _SMALL.but(sq=256, sk=256)  # some backward passes take no other lengths
 _RAMP = Call(4, 4, values=Ramp())
+_TWO_SINKS = Call(1, 3, b=2, values=Ramp(), sinks=Array((0.0,), "float32"))
 _CACHE = Call(1, 1024, values=Ramp())
 _FIXED = Call(20, 20, group=4, dtype="bfloat16", deterministic=True)
 _RAGGED = Call(20, 20, b=3, lengths=(20, 9, 17))
@@ -67,6 +68,12 @@ _SURROUNDINGS = (
     ),
     Case("runtime.without_jit", (_SMALL,), "eager", frameworks=("jax",)),
     Case("runtime.spec_as_an_argument_of_jit", (_RAGGED,), "spec_argument", frameworks=("jax",)),
+    Case("runtime.vmap", (_RAMP, _WHOLE_TILES), "vmap", frameworks=("jax",)),
+    Case("runtime.vmap_with_sinks_and_lengths", (_RAGGED.but(sinks=sinks(1)),), "vmap", core=0, frameworks=("jax",)),
+    Case("runtime.vmap_of_packed_sequences", (_PACKED,), "vmap", core=0, frameworks=("jax",)),
+    Case("runtime.scan_and_remat", (_SMALL, _WHOLE_TILES), "scan", core=0, frameworks=("jax",)),
+    Case("runtime.sharded_batch_with_a_replicated_sink", (_TWO_SINKS,), "sharded", frameworks=("jax",)),
+    Case("runtime.sharded_batch", (_WHOLE_TILES,), "sharded", core=0, frameworks=("jax",)),
     Case("runtime.side_stream", (_RAMP, _KEYS, _WHOLE_TILES), "side_stream", frameworks=TORCH, gpus=1),
     Case("runtime.other_device", (_RAMP,), "other_device", frameworks=TORCH, gpus=2),
     *(

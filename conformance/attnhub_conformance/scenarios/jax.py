@@ -1,11 +1,16 @@
 """Scenarios that only JAX has. Every other one builds its spec inside jit."""
 
 import functools
+from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+import attnhub
+from attnhub_conformance.call import Call, Normal
 from attnhub_conformance.case import Case
-from attnhub_conformance.drivers.base import attend
+from attnhub_conformance.drivers.base import Arrays, Function, Unavailable, attend
 from attnhub_conformance.drivers.jax import without_jit
 from attnhub_conformance.reference import reference
 from attnhub_conformance.specs import build_spec
@@ -26,3 +31,54 @@ def spec_argument(trial: Trial, case: Case) -> None:
         if form := trial.form(call, arrays):
             function = jax.jit(functools.partial(attend, backend=trial.backend, form=form))
             trial.judge(trial.get(function(build_spec(call, arrays), arrays)), reference(call))
+
+
+def _stacked(trial: Trial, call: Call, shared: bool, over: Callable[[Function], Function]) -> None:
+    """Judges three examples on a leading axis: the call, then two with other values or, if `shared`, itself again."""
+    calls = [call] * 3 if shared else [call, *(call.but(values=Normal(seed=n)) for n in (1, 2))]
+    if form := trial.form(call, trial.put(call)):
+        arrays = jax.tree.map(lambda *x: jnp.stack(x), *map(trial.put, calls))
+        results = trial.get(jax.jit(over(without_jit(call, trial.backend, form)))(arrays))
+        for n, each in enumerate(calls):
+            trial.judge({name: x._replace(values=x.values[n]) for name, x in results.items()}, reference(each))
+
+
+def vmap(trial: Trial, case: Case) -> None:
+    """Of the gradients too: over every array, and then over an inner axis of q alone."""
+
+    def over_q(function: Function) -> Function:
+        def mapped(arrays: Arrays) -> Arrays:
+            first = {name: x[0] for name, x in arrays.items()}
+            return jax.vmap(lambda q: function(first | {"q": q}), 2)(jnp.moveaxis(arrays["q"], 0, 2))
+
+        return mapped
+
+    for call in case.calls:
+        try:
+            _stacked(trial, call, False, jax.vmap)
+        except attnhub.UnsupportedError:
+            if call.layout != "packed":  # Folded packed sequences have lengths, which the backend need not take.
+                raise
+        else:
+            _stacked(trial, call, True, over_q)
+
+
+def scan(trial: Trial, case: Case) -> None:
+    for call in case.calls:
+        _stacked(trial, call, False, lambda function: functools.partial(jax.lax.map, jax.remat(function)))
+
+
+def sharded(trial: Trial, case: Case) -> None:
+    """q, k and v are split over two devices by batch. dout and the spec's arrays are replicated."""
+    devices = jax.devices("gpu" if trial.driver.gpus else "cpu")[:2]
+    if len(devices) < 2:
+        raise Unavailable("needs 2 devices")
+    mesh = jax.sharding.Mesh(np.array(devices), ("b",))
+    split, whole = (jax.NamedSharding(mesh, jax.P(*axes)) for axes in (["b"], []))  # type: ignore[no-untyped-call]
+    for call in case.calls:
+        arrays = trial.put(call)
+        if form := trial.form(call, arrays):
+            placed = {
+                name: jax.device_put(x, split if name in ("q", "k", "v") else whole) for name, x in arrays.items()
+            }
+            trial.judge(trial.get(trial.driver.bind(call, trial.backend, form)(placed)), reference(call))
