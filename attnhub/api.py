@@ -84,7 +84,7 @@ def tune(
     """Times every candidate for this call on q's device, and remembers the results for this and later processes.
 
     It runs on random arrays of its own, and reads only the shapes and dtypes of q, k and v. A candidate whose answer is
-    wrong is not chosen afterwards. Functions that JAX has already traced keep the choice that they made.
+    wrong is not chosen afterwards. Functions that JAX has already compiled keep the choice that they made.
 
     Args:
         return_lse: as the call will be made.

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import attnhub
 from attnhub_conformance.call import Call, Normal
 from attnhub_conformance.case import Case
 from attnhub_conformance.drivers.base import Arrays, Function, Unavailable, attend
@@ -54,13 +53,8 @@ def vmap(trial: Trial, case: Case) -> None:
         return mapped
 
     for call in case.calls:
-        try:
-            _stacked(trial, call, False, jax.vmap)
-        except attnhub.UnsupportedError:
-            if call.layout != "packed":  # Folded packed sequences have lengths, which the backend need not take.
-                raise
-        else:
-            _stacked(trial, call, True, over_q)
+        _stacked(trial, call, False, jax.vmap)
+        _stacked(trial, call, True, over_q)
 
 
 def scan(trial: Trial, case: Case) -> None:
