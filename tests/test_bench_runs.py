@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from attnhub_bench import main
+from attnhub_bench import main, steps
 from attnhub_bench.cases import load_cases
 from attnhub_bench.contenders.sdpa import Sdpa
 from attnhub_bench.jobs import plan_jobs
@@ -110,3 +110,15 @@ def test_training_follows_eager_attention(capsys):
     assert len(steps) == 12
     assert max(abs(float(ours) - float(eager)) for _, ours, eager, _ in steps) < 0.02
     assert float(steps[-1][1]) < 0.9 * float(steps[0][1])
+
+
+def test_steps_command_trains_each_model_as_its_stock_attentions_do(capsys):
+    assert main(["steps", "--device", "cpu", "--repeats", "1"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [row[0] for row in rows if row[1] == "eager"] == list(steps.MODELS)
+    assert all(float(row[4]) == 0 for row in rows if row[1] != "attnhub")
+
+
+def test_dropins_command_times_each_function(capsys):
+    assert main(["dropins", "--device", "cpu", "--calls", "1"]) == 0
+    assert len({line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]}) == 7

@@ -31,6 +31,19 @@ def test_import_loads_no_framework_or_kernel_language():
     assert HEAVY.isdisjoint(loaded)
 
 
+def test_missing_library_names_the_install_command():
+    extras = {"sdpa": "torch", "flex": "torch", "flash_attn": "torch", "jax": "jax", "flax": "jax"}
+    extras |= {"diffusers": "diffusers", "transformers": "transformers"}
+    printed = output_of(
+        "import importlib, sys, attnhub\n"
+        "sys.modules.update(dict.fromkeys(['torch', 'jax', 'diffusers', 'transformers']))\n"
+        f"for name in {list(extras)}:\n"
+        "    try: importlib.import_module(f'attnhub.integrations.{name}').register()\n"
+        "    except ImportError as error: print(str(error).partition('pip install ')[2])"
+    )
+    assert printed == [f"'attnhub[{extra}]'" for extra in extras.values()]
+
+
 def test_spec_imports_nothing_that_comes_after_it():
     package = Path(attnhub.__file__).parent
     imported = set()

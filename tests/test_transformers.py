@@ -1,7 +1,6 @@
 """Tiny random transformers models give eager attention's results, or fail with the cause and the remedy."""
 
 import copy
-import importlib.util
 import itertools
 
 import pytest
@@ -113,17 +112,38 @@ def test_gradient_checkpointing_matches_eager():
     assert_like_eager("gpt2", run)
 
 
+OFFSETS = {f"cu_seq_lens_{side}": torch.tensor(DOCUMENTS, dtype=torch.int32) for side in "qk"}
+PACKING = {"no cache": {"use_cache": False}, "cache": {}, "ones": {"attention_mask": PADDING["ones"][:1]}}
+PACKING |= {"offsets": OFFSETS, "both": OFFSETS | {"use_cache": False}}
+
+
 @pytest.mark.parametrize(
-    ("name", "offsets"), [("gpt2", False), ("llama", False), ("gemma2", False), ("llama", True), ("gpt_oss", True)]
+    ("name", "packing"),
+    [("llama", packing) for packing in PACKING]
+    + [(name, packing) for name in ("gpt2", "gemma2", "gpt_oss") for packing in ("no cache", "cache", "offsets")],
 )
-def test_packed_documents_match_separate_runs(name, offsets):
+def test_packed_documents_match_separate_runs(name, packing):
     def run(model):
         if model.config._attn_implementation == "eager":
             return torch.cat([model(IDS[:1, a:b]).logits for a, b in itertools.pairwise(DOCUMENTS)], dim=1)
-        given = {f"cu_seq_lens_{side}": torch.tensor(DOCUMENTS, dtype=torch.int32) for side in "qk"}
-        return model(IDS[:1], position_ids=POSITIONS, **(given if offsets else {"use_cache": False})).logits
+        return model(IDS[:1], position_ids=POSITIONS, **PACKING[packing]).logits
 
     assert_like_eager(name, run)
+
+
+def test_offsets_of_one_row_become_a_layout_and_those_of_several_a_mask(features):
+    model = build("llama", num_hidden_layers=1)
+    one = model(IDS[:1], position_ids=POSITIONS, **PACKING["both"]).logits
+    two = model(IDS, position_ids=POSITIONS, cu_seq_lens_q=torch.tensor([*DOCUMENTS, 22])).logits
+    assert_close(two[:1], one)
+    assert features == [{"packed", "causal"}, {"any_mask"}]
+
+
+@pytest.mark.parametrize("filler", [0, 1])
+def test_positions_that_skip_or_that_fill_padding_start_no_document(filler):
+    keep = PADDING["left"] * (torch.arange(11) != 7)
+    positions = torch.where(keep.bool(), 2 * (keep.cumsum(-1) - 1), filler)
+    assert_like_eager("llama", lambda model: model(IDS, keep, positions).logits[keep.bool()])
 
 
 @pytest.mark.parametrize("padding", ["none", "left"])
@@ -176,9 +196,9 @@ def test_unpadded_encoder_has_no_mask(features):
 
 def test_mask_contents_are_not_read_off_the_cpu():
     keep, counter = torch.ones(2, 5, dtype=torch.bool, device="meta"), torch.zeros((), dtype=torch.long, device="meta")
-    spec = hooks.describe_mask(2, 1, 8, counter, 0, masking_utils.causal_mask_function, keep).spec
-    assert repr(spec.mask) == "(causal() & key_padding(array[2, 8]))"
-    assert spec.q_offset is not counter
+    told = hooks.describe_mask(2, 1, 8, counter, 0, masking_utils.causal_mask_function, keep).description
+    assert repr(told.mask) == "(causal() & key_padding(array[2, 8]))"
+    assert told.placement["q_offset"] is not counter
 
 
 @pytest.mark.parametrize(
@@ -261,10 +281,22 @@ def test_sparse_indices_are_refused(keyword):
         build("llama")(IDS, **{keyword: IDS})
 
 
-@pytest.mark.parametrize(("name", "changes"), [("bloom", {}), ("mpt", {}), ("codegen", {"rotary_dim": 4})])
-def test_model_that_applies_the_mask_itself_is_refused(name, changes):
+@pytest.mark.parametrize("name", ["bloom", "falcon", "deberta-v2"])
+def test_model_with_attention_of_its_own_is_refused_and_still_loads_without_attnhub(name):
+    with pytest.raises(UnsupportedError, match=r"by itself.*'eager'"):
+        build(name)
+    assert build(name, "eager").config._attn_implementation == "eager"
+
+
+def test_users_subclass_is_judged_by_the_model_that_it_extends():
+    defined_in_a_notebook = type("Mine", (transformers.LlamaForCausalLM,), {"__module__": "no_such_file"})
+    assert defined_in_a_notebook(build("llama").config).config._attn_implementation == "attnhub"
+
+
+@pytest.mark.parametrize("use", [lambda x: IDS + x, lambda x: x[:, :, :2], lambda x: x.to(bool), lambda x: 1 - x])
+def test_model_that_applies_the_mask_itself_is_refused(use):
     with pytest.raises(UnsupportedError, match=r"mask as a tensor.*'eager'"):
-        build(name, **changes)(IDS)
+        use(hooks.describe_mask(2, 11, 11))
 
 
 def test_mask_of_another_size_is_refused():
@@ -278,9 +310,3 @@ def test_packed_documents_with_cached_keys_are_refused():
     past = model(IDS[:1]).past_key_values
     with pytest.raises(UnsupportedError, match="use_cache=False"):
         model(IDS[:1], past_key_values=past, cu_seq_lens_q=torch.tensor(DOCUMENTS))
-
-
-def test_missing_extra_names_the_install_command(monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ImportError, match=r"pip install 'attnhub\[transformers\]'"):
-        attnhub.integrations.transformers.register()

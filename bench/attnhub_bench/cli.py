@@ -13,7 +13,7 @@ import torch
 
 import attnhub
 from attnhub.cli.options import positive
-from attnhub_bench import growth, mask_costs, training
+from attnhub_bench import growth, mask_costs, steps, training
 from attnhub_bench.cases import PASSES, UsageError, load_cases
 from attnhub_bench.contenders import OWN_DEFAULT, find_contenders
 from attnhub_bench.contenders.own import AUTO, own_names
@@ -99,12 +99,30 @@ def _train(args: argparse.Namespace) -> int:
     return int(not comparison.passed)
 
 
+def _steps(args: argparse.Namespace) -> int:
+    device = _device(args)
+    if unknown := set(args.models).difference(steps.MODELS):
+        raise UsageError(f"no model is named {min(unknown)!r}. Choose from {', '.join(steps.MODELS)}")
+    rows = list(steps.measure_steps(args.models or list(steps.MODELS), device, args.repeats, tiny=_tiny(args, device)))
+    print(steps.format_steps(rows, markdown=args.markdown))
+    return int(not steps.agree(rows))
+
+
+def _dropins(args: argparse.Namespace) -> int:
+    from attnhub_bench import dropins  # FlexAttention's module loads Dynamo, which the other commands do without.
+
+    print(dropins.format_added(list(dropins.measure_added(_device(args), args.calls)), markdown=args.markdown))
+    return 0
+
+
 COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
     "run": _run,
     "report": _report,
     "memory": _memory,
     "masks": _masks,
     "train": _train,
+    "steps": _steps,
+    "dropins": _dropins,
 }
 
 
@@ -137,6 +155,8 @@ def _parser() -> argparse.ArgumentParser:
     memory = commands.add_parser("memory", help="show how extra memory grows with length")
     masks = commands.add_parser("masks", help="hold what masks cost to its targets")
     train = commands.add_parser("train", help="train a GPT-2-shaped model, beside eager attention")
+    whole = commands.add_parser("steps", help="time models' training steps, beside their stock attentions")
+    dropins = commands.add_parser("dropins", help="time what each drop-in function adds to a call")
     count, seconds = positive(int), positive(float)
 
     run.add_argument("cases", nargs="*", metavar="GLOB", help="case names, such as 'short.*' (default: all)")
@@ -152,6 +172,9 @@ def _parser() -> argparse.ArgumentParser:
     masks.add_argument("--backend", help="an attnhub backend (default: triton on a GPU, else portable)")
     train.add_argument("--backend", help="an attnhub backend, or auto (default: triton on a GPU, else portable)")
     train.add_argument("--steps", type=count, default=20, help="(default: 20)")
+    whole.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(steps.MODELS)} (default: all)")
+    whole.add_argument("--repeats", type=count, default=10, help="timed steps (default: 10)")
+    dropins.add_argument("--calls", type=count, default=200, help="in each timed loop (default: 200)")
     for command in (run, memory):
         command.add_argument(
             "-c",
@@ -161,10 +184,10 @@ def _parser() -> argparse.ArgumentParser:
             metavar="A,B",
             help="attnhub's backends, auto (its own choice), cudnn, fa2, fa4, flex, memeff or sdpa",
         )
-    for command in (run, train):
+    for command in (run, train, whole):
         command.add_argument("--size", choices=("full", "tiny"), help="(default: full on a GPU, tiny on a CPU)")
-    for command in (run, memory, masks, train):
+    for command in (run, memory, masks, train, whole, dropins):
         command.add_argument("--device", choices=("cuda", "cpu"), help="(default: cuda if there is one)")
-    for command in (run, report, memory, masks, train):
+    for command in (run, report, memory, masks, train, whole, dropins):
         command.add_argument("--markdown", action="store_true", help="print Markdown")
     return parser

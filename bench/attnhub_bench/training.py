@@ -57,12 +57,17 @@ class Comparison:
         return all(gap <= LARGEST_GAP * first for gap in self.gaps) and last <= (1 - LEAST_FALL) * first
 
 
-def compare_training(shape: Shape, device: str, backend: str | None, steps: int) -> Comparison:
+def load_transformers() -> Any:
+    """The library, with attnhub registered."""
     try:
-        transformers = import_module("transformers")
+        attnhub.integrations.transformers.register()
     except ImportError as error:
-        raise UsageError("the training check needs transformers: pip install 'attnhub[transformers]'") from error
-    import_module("attnhub.integrations.transformers").register()
+        raise UsageError(str(error)) from error
+    return import_module("transformers")
+
+
+def compare_training(shape: Shape, device: str, backend: str | None, steps: int) -> Comparison:
+    transformers = load_transformers()
     config = transformers.GPT2Config(
         n_layer=shape.layers,
         n_head=shape.heads,

@@ -1,17 +1,21 @@
-"""The two functions that transformers calls: one for each mask of a forward pass, and one for each layer."""
+"""The functions that transformers calls: one for each model, one for each mask, and one for each layer."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
-from attnhub import Dropout, Spec, UnsupportedError, attention, masks
-from attnhub.integrations.transformers.private import collecting_attentions
-from attnhub.integrations.transformers.translation import Translation, Untranslatable, both
+from attnhub import Dropout, Packed, Spec, UnsupportedError, attention, masks
+from attnhub.integrations.parts import both
+from attnhub.integrations.transformers import documents
+from attnhub.integrations.transformers.private import check_when_chosen, collecting_attentions, has_own_attention
+from attnhub.integrations.transformers.translation import Description, Translation, Untranslatable
 from attnhub.masks import Mask
 
 _USE_ANOTHER = "Load the model with attn_implementation='eager'."
@@ -25,6 +29,21 @@ _READS_THE_MASK = (
 )
 
 
+@functools.cache
+def register() -> None:
+    AttentionInterface.register("attnhub", attend)
+    AttentionMaskInterface.register("attnhub", describe_mask)
+    check_when_chosen("attnhub", _refuse_own_attention)
+
+
+def _refuse_own_attention(model: type) -> None:
+    if has_own_attention(model):
+        raise UnsupportedError(
+            f"{model.__name__} computes attention by itself, outside transformers' attention interface, so attnhub "
+            f"would never run. {_USE_ANOTHER} If it is one part of a model, pass a dict that names 'eager' for it."
+        )
+
+
 class _NoSuchAttribute(UnsupportedError, AttributeError):
     """An AttributeError too, so that `hasattr` works."""
 
@@ -34,8 +53,19 @@ class LazyMask:
 
     ndim = 4
 
-    def __init__(self, spec: Spec, shape: tuple[int, int, int, int], fits_any_size: bool) -> None:
-        self.spec, self.shape, self.fits_any_size = spec, shape, fits_any_size
+    def __init__(self, description: Description, shape: tuple[int, int, int, int], fits_any_size: bool) -> None:
+        self.description, self.shape, self.fits_any_size = description, shape, fits_any_size
+        self._positions: Tensor | None = None
+        self._mask = description.mask
+
+    def with_documents(self, positions: Tensor | None) -> Mask | None:
+        """The mask, and the documents that restarting positions tell of. The first layer finds them for all."""
+        told, (b, _, sq, _) = self.description, self.shape
+        if told.has_documents or not isinstance(positions, Tensor) or positions.shape not in ((b, sq), (1, sq)):
+            return told.mask
+        if positions is not self._positions:
+            self._positions, self._mask = positions, both(told.mask, documents.by_positions(positions, told.keep))
+        return self._mask
 
     def __getattr__(self, name: str) -> NoReturn:
         raise _NoSuchAttribute(f"{_READS_THE_MASK} (It asked for .{name}.)")
@@ -64,10 +94,10 @@ def describe_mask(
     if attention_mask is not None and attention_mask.ndim != 2:
         _refuse_tensor(attention_mask)
     try:
-        spec = Translation(q_length, kv_length, q_offset, kv_offset).spec(mask_function, attention_mask)
+        told = Translation(q_length, kv_length, q_offset, kv_offset).describe(mask_function, attention_mask)
     except Untranslatable as error:
         raise UnsupportedError(f"attnhub cannot express this model's mask function: {error}. {_USE_ANOTHER}") from error
-    return LazyMask(spec, (batch_size, 1, q_length, kv_length), mask_function is bidirectional_mask_function)
+    return LazyMask(told, (batch_size, 1, q_length, kv_length), mask_function is bidirectional_mask_function)
 
 
 def attend(
@@ -86,39 +116,46 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes bhsd and returns bshd, with None in place of the weights."""
     _refuse_unsupported(type(module).__name__, keywords)
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    sizes, bias = (q.shape[1], k.shape[1]), position_bias
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    sizes, bias, offsets = (q.shape[1], k.shape[1]), position_bias, keywords.get("cu_seq_lens_q")
+    fields: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    if dropout and module.training:
+        fields["dropout"] = Dropout(dropout)
+    mask: Mask | None = None
     if isinstance(attention_mask, LazyMask):
         if sizes != attention_mask.shape[2:] and not attention_mask.fits_any_size:
             raise UnsupportedError(
                 f"The mask was made for (queries, keys) = {attention_mask.shape[2:]}, but {type(module).__name__} "
                 f"has {sizes}. {_USE_ANOTHER}"
             )
-        spec = attention_mask.spec.with_arrays(array.to(q.device) for array in attention_mask.spec.arrays)
+        told = attention_mask.description
+        may_be_packed = told.causal and sizes[0] == sizes[1] > 1
+        if may_be_packed and offsets is None:
+            mask = attention_mask.with_documents(keywords.get("position_ids"))
+        elif (
+            may_be_packed and offsets is not None and told.within_document is not None and len(q) == 1 and bias is None
+        ):
+            # Given as a layout, documents need no mask prepared, and tiles start where they do.
+            spec = Spec(layout=Packed(offsets.to(q.device)), mask=told.within_document, **fields)
+            return attention(spec, q.squeeze(0), k.squeeze(0), v.squeeze(0)).unsqueeze(0), None
+        else:
+            mask = told.mask
+        fields |= told.placement
     elif attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        spec = Spec(mask=masks.causal() if causal and sizes[0] > 1 else None)
+        mask = masks.causal() if causal and sizes[0] > 1 else None
     elif attention_mask.ndim == 4 and attention_mask.dtype is torch.bool:
-        spec = Spec(mask=masks.array(attention_mask))
+        mask = masks.array(attention_mask)
     elif attention_mask.ndim == 4 and attention_mask.is_floating_point():
-        spec, bias = Spec(), attention_mask if bias is None else bias + attention_mask
+        bias = attention_mask if bias is None else bias + attention_mask
     else:
         _refuse_tensor(attention_mask)
-    changes: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "bias": bias}
-    if dropout and module.training:
-        changes["dropout"] = Dropout(dropout)
-    if keywords.get("cu_seq_lens_q") is not None:
-        changes["mask"] = both(spec.mask, _documents(keywords["cu_seq_lens_q"], keywords.get("cu_seq_lens_k"), q, k))
-    return attention(spec.replace(**changes), q, k, v), None
-
-
-def _documents(q_offsets: Tensor, kv_offsets: Tensor | None, q: Tensor, k: Tensor) -> Mask:
-    """The offsets count tokens through the whole batch."""
-    if q.shape[1] != k.shape[1]:
-        raise UnsupportedError("attnhub cannot serve cu_seq_lens_q with cached keys. Pass use_cache=False.")
-    tokens = torch.arange(q.shape[0] * q.shape[1], device=q.device).view(q.shape[:2])
-    sides = [q_offsets] if kv_offsets is None or kv_offsets is q_offsets else [q_offsets, kv_offsets]
-    return masks.segments(*(torch.bucketize(tokens, x.to(q.device), out_int32=True, right=True) for x in sides))
+    if offsets is not None:
+        mask = both(mask, documents.by_offsets(offsets, keywords.get("cu_seq_lens_k"), q, k))
+    spec = Spec(mask=mask, bias=bias, **fields)
+    if spec.arrays:  # The layers of a model may lie on several devices.
+        spec = spec.with_arrays([array.to(q.device) for array in spec.arrays])
+    return attention(spec, q, k, v), None
 
 
 def _refuse_unsupported(layer: str, keywords: dict[str, Any]) -> None:

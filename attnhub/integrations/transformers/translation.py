@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.utils.import_utils import is_tracing
 
-from attnhub import Spec, masks
+from attnhub import masks
+from attnhub.integrations.parts import both, window
 from attnhub.masks import Mask
 
 
@@ -57,6 +59,17 @@ class _Symbol:
         return _Symbol("[]", array, *(at if isinstance(at, tuple) else (at,)))
 
 
+class Description(NamedTuple):
+    """One of a forward pass's masks."""
+
+    mask: Mask | None
+    placement: dict[str, Any]  # a Spec's `align` or offsets
+    keep: Tensor | None  # false for the keys that are padding
+    causal: bool
+    has_documents: bool
+    within_document: Mask | None  # the mask less its documents, if that reads only distances and hides something
+
+
 class Translation:
     """The mask over `sq` queries and `sk` keys whose first positions are the two offsets."""
 
@@ -64,15 +77,31 @@ class Translation:
         self._sq, self._sk, self._q_offset, self._kv_offset = sq, sk, q_offset, kv_offset
         self._origin: Tensor | None = None  # where each sequence's first chunk starts
 
-    def spec(self, function: Callable[..., Any], keep: Tensor | None) -> Spec:
+    def describe(self, function: Callable[..., Any], keep: Tensor | None) -> Description:
         """`keep` is `[b, positions]`, and false for padding."""
         try:
             tree = function(*map(_Symbol, ("b", "h", "q", "kv"))).tree
         except (AttributeError, IndexError, TypeError) as error:
             raise Untranslatable(str(error)) from error
-        mask = self._mask(tree)
-        placement = {} if mask is None else self._placement()
-        return Spec(mask=both(mask, self._padding(keep)), **placement)
+        mask = windows = None
+        causal, has_documents, only_distances = False, False, True
+        for term in _conjuncts(tree):
+            part = self._mask(term)
+            mask = both(mask, part)
+            causal = causal or (term[0] == "<=" and term[1][0] == "kv")
+            if term[0] == "==" and term[1][0] == "[]":
+                has_documents = True
+            else:
+                windows, only_distances = both(windows, part), only_distances and term[0] not in ("==", "|")
+        keep = self._padding(keep)
+        return Description(
+            both(mask, None if keep is None else masks.key_padding(keep)),
+            {} if mask is None else self._placement(),
+            keep,
+            causal,
+            has_documents,
+            windows if only_distances and keep is None else None,
+        )
 
     def _mask(self, tree: Any) -> Mask | None:
         """None keeps every key."""
@@ -111,9 +140,7 @@ class Translation:
             first = self._q_offset - self._kv_offset
             left = None if left is None or left >= first + self._sq - 1 else left
             right = None if right is None or first + right >= self._sk - 1 else right
-        if left is None and right in (None, 0):
-            return None if right is None else masks.causal()
-        return masks.window(left, right)
+        return window(left, right)
 
     def _placement(self) -> dict[str, Any]:
         """Only chunks read a position by itself. The other masks read the distance between two."""
@@ -125,15 +152,17 @@ class Translation:
             return {"align": "start" if first == 0 else "end"}
         return {"q_offset": first}
 
-    def _padding(self, keep: Tensor | None) -> Mask | None:
+    def _padding(self, keep: Tensor | None) -> Tensor | None:
         if keep is None:
             return None
         keep = self._keys(torch.nn.functional.pad(keep, (0, max(self._kv_offset + self._sk - keep.shape[1], 0))))
-        return None if keep.is_cpu and keep.all() else masks.key_padding(keep)  # on a GPU, asking would stall it
+        return None if keep.is_cpu and not is_tracing(keep) and keep.all() else keep  # Asking would stall a GPU.
 
     def _keys(self, by_position: Tensor) -> Tensor:
         return by_position[:, self._kv_offset : self._kv_offset + self._sk]
 
 
-def both(first: Mask | None, second: Mask | None) -> Mask | None:
-    return second if first is None else first if second is None else first & second
+def _conjuncts(tree: Any) -> list[Any]:
+    if not isinstance(tree, tuple):
+        raise Untranslatable("it joins a mask with a constant")
+    return [*_conjuncts(tree[1]), *_conjuncts(tree[2])] if tree[0] == "&" else [tree]

@@ -33,6 +33,9 @@ class Cudnn(Contender):
         cu_seqlens, longest, causal = inputs.cu_seqlens, max(inputs.lengths), inputs.case.causal
         if inputs.case.bias and inputs.dout is not None:
             raise Refused("torch's cuDNN kernel gives a bias no gradient")
+        if (inputs.keep is not None or cu_seqlens is not None) and inputs.dout is not None and longest > inputs.case.d:
+            # It ignores the longest length that it is given, and reads query.size(2), as for dense tensors.
+            raise Refused("torch's packed cuDNN backward pass covers only as many tokens a sequence as the head size")
         packed = partial(cudnn_packed_attention, longest=longest, causal=causal)
         if inputs.keep is not None:
             yield on_unpadded(inputs, packed)

@@ -1,0 +1,120 @@
+"""FlashAttention's function for decoding: it rotates the new tokens, appends them to a cache and attends to that."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnhub import SpecError, attention
+from attnhub.integrations.flash_attn.options import Window, check_others, side, translate
+from attnhub.integrations.flash_attn.step import Step
+from attnhub.spec.record import brief
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    attention_chunk: int = 0,
+    learnable_sink: Tensor | None = None,
+    **others: Any,
+) -> Any:
+    """The caches are `[rows, slots, hk, d]`. k and v, if given, are written into them from slot `cache_seqlens` on."""
+    if others or block_table is not None:
+        check_others("flash_attn_with_kvcache", others | {"block_table": block_table})
+    left, right = window_size
+    settings = (softmax_scale, causal, left, right, attention_chunk, softcap, 0.0, False)
+    only_reads = k is None and v is None and rotary_cos is None and rotary_sin is None
+    in_order = cache_batch_idx is None and cache_leftpad is None and k_cache.shape[0] == q.shape[0]
+    if only_reads and in_order and (cache_seqlens is None or isinstance(cache_seqlens, Tensor)):
+        spec = translate(settings, (alibi_slopes, learnable_sink, cache_seqlens))
+        return attention(spec, q, k_cache, v_cache, return_lse=return_softmax_lse)
+
+    translate(settings, (alibi_slopes, learnable_sink))  # A wrong option raises before the cache changes.
+    _check_shapes(q, k_cache, v_cache, cache_batch_idx)
+    new = None if only_reads else _new_tokens(q, (k_cache, v_cache), k, v, cache_seqlens)
+    tables = None if rotary_cos is None and rotary_sin is None else _rotary_tables(q, rotary_cos, rotary_sin)
+    count = 0 if new is None else new[0].shape[1]
+    advancing = causal or attention_chunk or side(left) is not None or side(right) is not None
+    q_count = q.shape[1] if advancing else 1  # Without a mask, every query stands at the first new position.
+    most = k_cache.shape[1] - count
+    most = most if tables is None else min(most, len(tables[0]) - max(count, q_count))
+    with torch.no_grad():  # as in FlashAttention: a cache must not keep every step's graph
+        step = Step(q, (k_cache, v_cache), cache_seqlens, most, cache_batch_idx, cache_leftpad)
+        if new is not None:
+            k, v = new
+            at = step.positions(count if tables is None else max(count, q_count))
+            if tables is not None:
+                cos, sin = (table[at[..., None]] for table in tables)
+                q = _rotate(q, cos[:, :q_count], sin[:, :q_count], rotary_interleaved)
+                k, at = _rotate(k, cos[:, :count], sin[:, :count], rotary_interleaved), at[:, :count]
+            step.append(at, k, v)
+        keys, values, layout = step.contents()
+        spec = translate(settings, (alibi_slopes, learnable_sink, *layout))
+        if cache_leftpad is None:
+            return attention(spec, q, keys, values, return_lse=return_softmax_lse)
+        out, lse = attention(spec, q.flatten(0, 1), keys, values, return_lse=True)
+        out, lse = torch.unflatten(out, 0, q.shape[:2]), torch.unflatten(lse, 1, q.shape[:2]).transpose(0, 1)
+        return (out, lse.contiguous()) if return_softmax_lse else out
+
+
+def _check_shapes(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor | None) -> None:
+    if q.ndim != 4 or keys.ndim != 4 or keys.shape[:-1] != values.shape[:-1] or (rows is None and len(keys) < len(q)):
+        raise SpecError(
+            f"q is {list(q.shape)}, k_cache is {list(keys.shape)} and v_cache is {list(values.shape)}. Use "
+            "[b, sq, hq, d] and [rows, slots, hk, d], with a row for each sequence."
+        )
+
+
+def _new_tokens(
+    q: Tensor, caches: tuple[Tensor, Tensor], k: Tensor | None, v: Tensor | None, used: object
+) -> tuple[Tensor, Tensor]:
+    if k is None or v is None or used is None:
+        raise SpecError("Appending to the cache, and so the rotary embedding, needs all of k, v and cache_seqlens.")
+    for name, x, cache in zip("kv", (k, v), caches, strict=True):
+        wanted = [q.shape[0], *k.shape[1:2], *cache.shape[2:]]
+        if list(x.shape) != wanted or x.dtype != cache.dtype or x.device != cache.device:
+            raise SpecError(
+                f"{name} is {x.dtype}{list(x.shape)} on {x.device}, but its cache takes {cache.dtype}{wanted} on "
+                f"{cache.device}."
+            )
+    return k, v
+
+
+def _rotary_tables(q: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, Tensor]:
+    if cos is None or sin is None or cos.shape != sin.shape or cos.ndim != 2 or 2 * cos.shape[1] > q.shape[3]:
+        raise SpecError(
+            f"rotary_cos and rotary_sin are {brief(cos)} and {brief(sin)}. Both must be [positions, n], with n at "
+            f"most half of the head size, {q.shape[3]}."
+        )
+    return cos, sin
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Turns the first n pairs of each head: neighbours, or entries n apart."""
+    n = cos.shape[-1]
+    first, second = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if interleaved else (slice(0, n), slice(n, 2 * n))
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    real, imaginary, turned = wide[..., first], wide[..., second], x.clone()
+    turned[..., first] = torch.addcmul(real * cos, imaginary, sin, value=-1)
+    turned[..., second] = torch.addcmul(real * sin, imaginary, cos)
+    return turned

@@ -1,0 +1,178 @@
+"""Whole training steps of transformers' models, with attnhub and with each stock attention that they have."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from attnhub_bench.cases import Case
+from attnhub_bench.tables import render
+from attnhub_bench.timing import host_time
+from attnhub_bench.training import load_transformers
+
+OURS = "attnhub"
+LARGEST_GAP = 0.05  # between two attentions' first gradients, as a share of their norm
+_SAMPLE = 4096  # entries of each weight's gradient that are compared
+_STOCK = ("sdpa", "flash_attention_2", "flash_attention_3", "flash_attention_4", "flex_attention", "eager")
+
+
+@dataclass(frozen=True)
+class Model:
+    """A published model's layers, but fewer, with a small vocabulary so that the head weighs no more than in all."""
+
+    kind: str
+    config: dict[str, Any]
+    batch: int
+    tokens: int = 0  # 0 for images
+    packed: bool = False
+    stock: tuple[str, ...] = _STOCK
+
+    def tiny(self) -> Model:
+        config = {name: _TINY.get(name, value) for name, value in self.config.items()}
+        return replace(self, config=config, batch=min(self.batch, 2), tokens=min(self.tokens, 48))
+
+
+def _decoder(layers: int, width: int, inner: int, hq: int, hk: int, d: int, **more: Any) -> dict[str, Any]:
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": inner, "vocab_size": 8192}
+    return sizes | {"num_attention_heads": hq, "num_key_value_heads": hk, "head_dim": d, "use_cache": False} | more
+
+
+_WITHOUT_SDPA = _STOCK[1:]  # It has no sinks, and transformers drops the softcap for it.
+_VIT = {"num_hidden_layers": 12, "hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
+MODELS = {
+    "gpt-oss-20b": Model(
+        "gpt_oss",
+        _decoder(2, 2880, 2880, 64, 8, 64, sliding_window=128, num_local_experts=8),
+        1,
+        4096,
+        stock=_WITHOUT_SDPA,
+    ),
+    "gemma-2-2b": Model(
+        "gemma2", _decoder(2, 2304, 9216, 8, 4, 256, sliding_window=4096), 1, 8192, stock=_WITHOUT_SDPA
+    ),
+    "vit-base": Model("vit", _VIT | {"image_size": 224}, 64),
+    "llama-3.2-1b-packed": Model("llama", _decoder(2, 2048, 8192, 32, 8, 64), 1, 8192, packed=True),
+}
+_TINY = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "vocab_size": 64, "image_size": 32}
+_TINY |= {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "sliding_window": 8,
+    "num_local_experts": 4,
+}
+
+
+class Trainer:
+    """One model with one attention, in bfloat16 on a GPU. The weights and the batch depend on the model alone."""
+
+    def __init__(self, model: Model, attention: str, device: str) -> None:
+        transformers = load_transformers()
+        config = transformers.AutoConfig.for_model(model.kind, **copy.deepcopy(model.config))
+        auto = transformers.AutoModelForCausalLM if model.tokens else transformers.AutoModelForImageClassification
+        dtype = torch.bfloat16 if device == "cuda" else torch.float32
+        torch.manual_seed(0)
+        with torch.device(device):
+            self._network = auto.from_config(config, attn_implementation=attention, dtype=dtype).train()
+            self._batch = _batch(model, dtype, device)
+        self._optimizer = torch.optim.AdamW(self._network.parameters(), lr=1e-5, fused=True)
+
+    def gradients(self) -> list[float]:
+        """A sample of them, before any step. It also compiles whatever the attention compiles."""
+        self._network(**self._batch).loss.backward()
+        found = [weight.grad.flatten() for weight in self._network.parameters() if weight.grad is not None]
+        sample: list[float] = torch.cat([x[:: math.ceil(len(x) / _SAMPLE)] for x in found]).tolist()
+        self._optimizer.zero_grad()
+        return sample
+
+    def step(self) -> None:
+        loss = self._network(**self._batch).loss
+        loss.backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        if loss.is_cuda:
+            torch.cuda.synchronize()
+
+    def step_ms(self, repeats: int) -> float:
+        return host_time(self.step, repeats).median_us / 1e3
+
+
+def _batch(model: Model, dtype: torch.dtype, device: str) -> dict[str, Any]:
+    if not model.tokens:
+        side = model.config["image_size"]
+        return {
+            "pixel_values": torch.randn(model.batch, 3, side, side, dtype=dtype),
+            "labels": torch.arange(model.batch) % 2,
+        }
+    ids = torch.randint(2, model.config["vocab_size"], (model.batch, model.tokens))
+    batch: dict[str, Any] = {"input_ids": ids, "labels": ids}
+    if model.packed:  # as DataCollatorWithFlattening(return_flash_attn_kwargs=True) gives them
+        documents = Case.of("documents", sq=model.tokens, hq=1, d=1, packed=True, lengths=(model.tokens // 20, 1.0))
+        lengths = documents.sequence_lengths()
+        offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+        batch["position_ids"] = torch.cat([torch.arange(length) for length in lengths])[None]
+        for side in "qk":
+            batch |= {f"cu_seq_lens_{side}": offsets.clone(), f"max_length_{side}": max(lengths)}
+    return batch
+
+
+class StepRow(NamedTuple):
+    model: str
+    attention: str
+    milliseconds: float | None
+    gradients: Sequence[float] = ()
+    failure: str = ""
+
+
+def measure_steps(names: Sequence[str], device: str, repeats: int, *, tiny: bool) -> Iterator[StepRow]:
+    for name in names:
+        model = MODELS[name].tiny() if tiny else MODELS[name]
+        for attention in (OURS, *(one for one in model.stock if device == "cuda" or one in ("sdpa", "eager"))):
+            yield _measure(name, model, attention, device, repeats)
+            gc.collect()
+
+
+def _measure(name: str, model: Model, attention: str, device: str, repeats: int) -> StepRow:
+    try:
+        trainer = Trainer(model, attention, device)
+        gradients = trainer.gradients()
+        return StepRow(name, attention, trainer.step_ms(repeats), gradients)
+    except Exception as error:
+        if attention == OURS:
+            raise
+        return StepRow(
+            name, attention, None, failure="absent" if isinstance(error, ImportError) else type(error).__name__
+        )
+
+
+def _gap(row: StepRow, ours: StepRow) -> float:
+    return math.dist(row.gradients, ours.gradients) / math.hypot(*row.gradients)
+
+
+def _beside_ours(rows: Sequence[StepRow]) -> Iterator[tuple[StepRow, StepRow]]:
+    ours = {row.model: row for row in rows if row.attention == OURS}
+    return ((row, ours[row.model]) for row in rows)
+
+
+def agree(rows: Sequence[StepRow]) -> bool:
+    return all(_gap(row, ours) <= LARGEST_GAP for row, ours in _beside_ours(rows) if not row.failure)
+
+
+def format_steps(rows: Sequence[StepRow], *, markdown: bool = False) -> str:
+    def numbers(row: StepRow, ours: StepRow) -> list[str]:
+        if row.milliseconds is None or ours.milliseconds is None:
+            return [row.failure, "", ""]
+        compared = (
+            ["", ""] if row is ours else [f"{row.milliseconds / ours.milliseconds:.2f}", f"{_gap(row, ours):.3f}"]
+        )
+        return [f"{row.milliseconds:.1f}", *compared]
+
+    lines = [[row.model, row.attention, *numbers(row, ours)] for row, ours in _beside_ours(rows)]
+    return render(["model", "attention", "step ms", "over attnhub", "gradient gap"], lines, labels=2, markdown=markdown)
