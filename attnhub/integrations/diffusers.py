@@ -33,8 +33,8 @@ def enable(model: torch.nn.Module) -> None:
 def processor(original: Any = None) -> Any:
     """A copy of `original`, by default an `AttnProcessor2_0`, that attends through attnhub. Weights are shared."""
     original = AttnProcessor2_0() if original is None else original  # type: ignore[no-untyped-call]
-    cls: type = type(original)
-    return original if issubclass(cls, _Redirected) else _as(_redirected(cls), original)
+    cls: Any = type(original)
+    return original if isinstance(original, _Redirected) else _as(_redirected(cls), original)
 
 
 class _Redirected:
