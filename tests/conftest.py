@@ -13,3 +13,13 @@ def _private_tuning_store(tmp_path_factory):
         patch.delenv("ATTNHUB_BACKEND", raising=False)
         patch.delenv("ATTNHUB_TUNE", raising=False)
         yield
+
+
+@pytest.fixture
+def quick_compiles():
+    """XLA would spend far longer on optimising a tiny program than it takes to run."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

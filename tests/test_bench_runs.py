@@ -10,8 +10,11 @@ import torch
 
 from attnhub_bench import main, steps
 from attnhub_bench.cases import load_cases
+from attnhub_bench.contenders import find_contenders
 from attnhub_bench.contenders.sdpa import Sdpa
+from attnhub_bench.inputs import make_inputs
 from attnhub_bench.jobs import plan_jobs
+from attnhub_bench.reference import check
 from attnhub_bench.results import Results
 from attnhub_bench.specs import missing_feature
 from attnhub_bench.suite import run_suite
@@ -122,3 +125,12 @@ def test_steps_command_trains_each_model_as_its_stock_attentions_do(capsys):
 def test_dropins_command_times_each_function(capsys):
     assert main(["dropins", "--device", "cpu", "--calls", "1"]) == 0
     assert len({line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]}) == 7
+
+
+@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.parametrize("name", ["jax:portable", "jax:xla"])
+def test_jax_contenders_pass_the_check_and_are_timed(name):
+    inputs = make_inputs(load_cases()["variant.pair-bias"].tiny(), "cpu", train=True)
+    with find_contenders([name], "cpu")[0].subject(inputs, "default") as subject:
+        assert set(check(inputs, subject.results())) == {"out", "dq", "dk", "dv", "dbias"}
+        assert subject.extra_bytes() > 0 and subject.measure(1)[0].median_us > 0

@@ -11,6 +11,7 @@ import attnhub
 from attnhub import Dense, Spec, SpecError, UnsupportedError, masks
 from attnhub.spec.problem import Device
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 _random = np.random.default_rng(0)
 Q, K, V = (jnp.asarray(_random.standard_normal((2, 5, 2, 8), np.float32)) for _ in range(3))
 SINKS = jnp.array([0.5, -1.0])

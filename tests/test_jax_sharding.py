@@ -14,6 +14,7 @@ import attnhub
 from attnhub import Dense, Dropout, Packed, Spec, masks, scores
 from attnhub.spec.problem import Device
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 _random = np.random.default_rng(0)
 
 

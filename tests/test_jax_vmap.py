@@ -10,6 +10,7 @@ import attnhub
 from attnhub import Dense, Dropout, Packed, Spec, masks, scores
 
 N = 3
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 _random = np.random.default_rng(0)
 
 

@@ -37,6 +37,7 @@ class _Worker:
         self.due = math.inf
         # The workers already fill the cores; pools of their own would only multiply the imports.
         single = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1"} if device == "cuda" else {}
+        single |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # They share the GPU too.
         self.process = subprocess.Popen(
             [sys.executable, "-c", "from attnhub_bench.worker import main; main()", str(theirs.fileno())],
             env=os.environ | single | {"PYTHONPATH": os.pathsep.join(sys.path)},

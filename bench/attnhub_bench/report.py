@@ -34,8 +34,12 @@ def format_report(results: Results, metric: str = "device", *, markdown: bool = 
     names = list(dict.fromkeys(row.contender for row in results.rows))
     peers = list(dict.fromkeys(row.contender for row in results.rows if not row.own))
     ours = next((row.contender for row in results.rows if row.own), None)
-    against = {"best": peers} | {name: [name] for name in NAMED_RATIOS if name in peers}
-    if ours is None or not peers or metric == "memory":
+    against = {}  # each ratio's heading: the contenders whose best is its numerator, and its denominator
+    if ours is not None and peers:
+        against[f"best/{ours}"] = peers, ours
+        against |= {f"{name}/{ours}": ([name], ours) for name in NAMED_RATIOS if name in peers}
+    against |= {f"{name}/jax:{name}": ([name], f"jax:{name}") for name in names if f"jax:{name}" in names}
+    if metric == "memory":
         against = {}
 
     lines = []
@@ -44,10 +48,10 @@ def format_report(results: Results, metric: str = "device", *, markdown: bool = 
         chosen = {name: best_variant(variants[name]) for name in names}
         values = {name: value(row) for name, row in chosen.items() if row.status == "ok"}
         line = [case, pass_, *(_cell(chosen[name], variants[name], value) for name in names)]
-        for label, group in against.items():
+        for label, (group, base) in against.items():
             theirs = [values[name] for name in group if name in values]
-            if theirs and ours in values:
-                ratios[pass_][label].append(min(theirs) / values[ours])
+            if theirs and base in values:
+                ratios[pass_][label].append(min(theirs) / values[base])
                 line.append(f"{ratios[pass_][label][-1]:.2f}")
             else:
                 line.append("")
@@ -56,7 +60,7 @@ def format_report(results: Results, metric: str = "device", *, markdown: bool = 
         means = [f"{statistics.geometric_mean(columns[label]):.2f}" if columns[label] else "" for label in against]
         lines.append(["geometric mean", pass_, *[""] * len(names), *means])
 
-    header = ["case", "pass", *names, *(f"{label}/{ours}" for label in against)]
+    header = ["case", "pass", *names, *against]
     table = render(header, lines, labels=2, markdown=markdown)
     return ("\n\n" if markdown else "\n").join([_heading(results, title), table, *_notes(results, table, markdown)])
 

@@ -28,7 +28,7 @@ Status = Literal[
     "hung",
 ]
 FAILURES: tuple[Status, ...] = ("wrong", "error", "out of memory", "crashed", "hung")
-PACKAGES = ("attnhub", "torch", "triton", "flash-attn-4", "nvidia-cutlass-dsl", "numpy")
+PACKAGES = ("attnhub", "torch", "jax", "triton", "flash-attn-4", "nvidia-cutlass-dsl", "numpy")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,13 +12,12 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from attnhub_bench.allocations import extra_bytes
 from attnhub_bench.contenders.base import Refused
 from attnhub_bench.inputs import make_inputs
 from attnhub_bench.jobs import Job
 from attnhub_bench.reference import WrongResult, check
 from attnhub_bench.results import Row, Status
-from attnhub_bench.timing import drains_within, measure
+from attnhub_bench.timing import drains_within
 
 READY = "ready"
 KERNEL_PATIENCE_S = 10.0
@@ -48,28 +47,28 @@ def _attempt(job: Job, settings: Settings, connection: Connection) -> Row:
     except WrongResult as error:
         return job.row("wrong", str(error))
     except Exception as error:  # whatever a contender raises is its row, and no reason to stop
-        status: Status = "out of memory" if isinstance(error, torch.OutOfMemoryError | MemoryError) else "error"
+        exhausted = isinstance(error, torch.OutOfMemoryError | MemoryError) or "RESOURCE_EXHAUSTED: Out" in str(error)
+        status: Status = "out of memory" if exhausted else "error"
         return job.row(status, f"{type(error).__name__}: {error}", detail=traceback.format_exc()[-6000:])
 
 
 def _run(job: Job, settings: Settings, connection: Connection) -> Row:
     inputs = make_inputs(job.case, settings.device, train=job.pass_ == "train")
-    with torch.set_grad_enabled(job.pass_ == "train"), job.contender.prepare(inputs, job.variant) as attend:
-        step = inputs.step(attend)
+    with torch.set_grad_enabled(job.pass_ == "train"), job.contender.subject(inputs, job.variant) as subject:
         began = time.process_time()  # a clock that stands still while this process is paused
-        results = step()
+        results = subject.results()
         first_call_s = time.process_time() - began
         if settings.device == "cuda" and not drains_within(KERNEL_PATIENCE_S):
             return job.row("hung", f"a kernel ran for more than {KERNEL_PATIENCE_S:g} s")
         errors = check(inputs, results)
         del results
-        extra = extra_bytes(step, settings.device)
+        extra = subject.extra_bytes()
         torch.cuda.empty_cache()
         if settings.device == "cuda":
             torch.cuda.synchronize()
         connection.send(READY)
         connection.recv()
-        on_device, on_host = measure(step, settings.device, settings.repeats)
+        on_device, on_host = subject.measure(settings.repeats)
         row = job.row(
             "ok",
             device_us=on_device.median_us,

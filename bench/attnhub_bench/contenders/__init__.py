@@ -10,6 +10,7 @@ from attnhub_bench.contenders.cudnn import Cudnn
 from attnhub_bench.contenders.fa2 import FlashAttention2
 from attnhub_bench.contenders.fa4 import FlashAttention4
 from attnhub_bench.contenders.flex import Flex
+from attnhub_bench.contenders.from_jax import PREFIX, AttnhubFromJax, DotProductAttention, JaxCudnn, Mha, MosaicExample
 from attnhub_bench.contenders.own import Attnhub, own_names
 from attnhub_bench.contenders.sdpa import MemoryEfficient, Sdpa
 
@@ -22,19 +23,25 @@ PEERS: dict[str, Contender] = {
         Flex("flex"),
         MemoryEfficient("memeff"),
         Sdpa("sdpa"),
+        JaxCudnn("jax:cudnn"),
+        Mha("jax:mha"),
+        MosaicExample("jax:mosaic"),
+        DotProductAttention("jax:xla"),
     )
 }
 OWN_DEFAULT = {"cuda": "triton", "cpu": "portable"}
 PEER_DEFAULTS = {"cuda": ("cudnn", "fa2", "fa4", "flex", "memeff"), "cpu": ("sdpa",)}
+JAX_DEFAULTS = {"cuda": ("jax:auto", "jax:cudnn", "jax:mha", "jax:mosaic"), "cpu": ("jax:auto", "jax:xla")}
 
 
 def find_contenders(names: Sequence[str], device: str) -> list[Contender]:
-    """The named contenders, or the device's usual ones."""
+    """The named contenders, or the device's usual ones. "jax" stands for its usual ones from JAX."""
+    names = [each for name in names for each in (JAX_DEFAULTS[device] if name == "jax" else [name])]
     contenders = []
     for name in dict.fromkeys(names or (OWN_DEFAULT[device], *PEER_DEFAULTS[device])):
-        if name not in PEERS and name not in own_names():
+        if name not in PEERS and name.removeprefix(PREFIX) not in own_names():
             raise UsageError(f"no contender is named {name!r}. Choose from {', '.join([*own_names(), *PEERS])}")
-        contender = PEERS.get(name) or Attnhub(name)
+        contender = PEERS.get(name) or (AttnhubFromJax if name.startswith(PREFIX) else Attnhub)(name)
         if contender.needs_gpu and device != "cuda":
             raise UsageError(f"{name} needs a CUDA GPU, and the device is {device}")
         contenders.append(contender)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import ClassVar
 
 from attnhub_bench.cases import Case
 from attnhub_bench.inputs import Attend, Inputs
 from attnhub_bench.results import Status
+from attnhub_bench.subject import Subject, TorchSubject
 
 DEFAULT_VARIANT = "default"
 
@@ -38,6 +40,12 @@ class Contender(ABC):
     @abstractmethod
     def prepare(self, inputs: Inputs, variant: str) -> AbstractContextManager[Attend]:
         """Do all that is not timed, and provide the call that is. May raise `Refused`."""
+
+    @contextmanager
+    def subject(self, inputs: Inputs, variant: str) -> Iterator[Subject]:
+        """That call with its backward pass, if the inputs are for training."""
+        with self.prepare(inputs, variant) as attend:
+            yield TorchSubject(inputs.step(attend), inputs.q.device.type)
 
 
 def refuse_features(case: Case, *features: str) -> None:
