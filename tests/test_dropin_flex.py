@@ -227,9 +227,10 @@ def test_function_that_cannot_be_traced_is_named_with_its_line(mask_mod, message
         ({"return_aux": flex.AuxRequest(), "return_lse": True}, SpecError, "not both"),
         ({"block_mask": flex.create_block_mask(causal, 1, 1, S, S), "mask_mod": causal}, SpecError, "not both"),
         ({"block_mask": flex.create_block_mask(causal, 1, 1, S, 16)}, SpecError, r"\(12, 16\)"),
+        ({"query": Q[0]}, SpecError, r"\[b, h, s, d\]"),
         ({"enable_gqa": False}, SpecError, "enable_gqa"),
     ],
 )
 def test_wrong_call_names_its_cause(options, error, message):
     with pytest.raises(error, match=message):
-        flex.flex_attention(Q, K, V, **{"enable_gqa": True} | options)
+        flex.flex_attention(**{"query": Q, "key": K, "value": V, "enable_gqa": True} | options)

@@ -142,7 +142,19 @@ def test_empty_arrays_are_valid_with_every_mask(b, sq, sk):
     assert torch.equal(out, torch.zeros_like(q)) and torch.equal(lse, torch.full((b, 1, sq), -torch.inf))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/spec.md", "docs/masks.md", "docs/transformers.md", "docs/jax.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/spec.md",
+        "docs/masks.md",
+        "docs/transformers.md",
+        "docs/jax.md",
+        "docs/porting.md",
+        "docs/flax.md",
+        "docs/diffusers.md",
+    ],
+)
 def test_manual_examples_run(page):
     text = (Path(__file__).parents[1] / page).read_text(encoding="utf-8")
     examples = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)

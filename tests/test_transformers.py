@@ -176,6 +176,18 @@ def test_generate_gives_eagers_logits(name, cache):
     assert_close(torch.stack(actual), torch.stack(expected))
 
 
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_t5_generates_eagers_logits(cache):
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "decoder_start_token_id": 1}
+    actual, expected = (
+        transformers.T5ForConditionalGeneration(build("t5", one).config)
+        .eval()
+        .generate(IDS, attention_mask=PADDING["right"], cache_implementation=cache, **options)
+        for one in ("attnhub", "eager")
+    )
+    assert_close(torch.stack(actual.logits), torch.stack(expected.logits))
+
+
 @torch.no_grad()
 def test_compiled_model_matches_eager():
     actual = torch.compile(build("llama", num_hidden_layers=1), backend="eager")(IDS, PADDING["right"]).logits

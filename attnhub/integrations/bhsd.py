@@ -27,6 +27,8 @@ def broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor
         and (enable_gqa or of_q[1] == of_k[1])
     ):
         return q, k, v
+    if len(of_q) > 2 and of_q[:-2] == of_k[:-2] == of_v[:-2]:
+        return q, k, v
     shapes = f"query is {list(of_q)}, key is {list(of_k)} and value is {list(of_v)}"
     if min(q.ndim, k.ndim, v.ndim) < 2:
         raise SpecError(f"Each input needs the axes [tokens, head size]: {shapes}.")

@@ -66,7 +66,7 @@ def flex_attention(
             raise UnsupportedError("return_aux asks for max_scores, which attnhub does not compute.")
         return_lse = return_aux.lse
     q, k, v = broadcast(query, key, value, enable_gqa)
-    if q is not query and not query.ndim == key.ndim == value.ndim == 4:
+    if query.ndim != 4 or q.ndim != 4:
         raise SpecError(f"query, key and value must be [b, h, s, d], got {', '.join(map(brief, (query, key, value)))}.")
     blocks = None
     if block_mask is not None:
