@@ -20,10 +20,14 @@ _VARIABLE = "ATTNHUB_CACHE_DIR"
 _LOCK_TIMEOUT_S = 30
 
 
-def folder() -> Path:
+def cache_dir() -> Path:
     import platformdirs
 
-    return Path(os.environ.get(_VARIABLE) or platformdirs.user_cache_dir("attnhub")).expanduser() / "tuning"
+    return Path(os.environ.get(_VARIABLE) or platformdirs.user_cache_dir("attnhub")).expanduser()
+
+
+def folder() -> Path:
+    return cache_dir() / "tuning"
 
 
 def files() -> list[Path]:

@@ -1,0 +1,89 @@
+"""Host code that the backends of our own kernels share. Like them, it uses only `attnhub.plugin`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from attnhub.plugin import ITEM_SIZES, Array, ArrayInfo, Backward, Forward, Gradients, Problem, UnsupportedError
+
+Run: TypeAlias = Callable[[Sequence[Array]], list[Array | None]]  # a program, from its inputs to its results
+Shape: TypeAlias = Literal["plain", "scaled", "softcap"]
+
+_AXES = {"bshd": (1, 2, 3), "bhsd": (1, 3, 2), "packed": (0, 1, 2)}
+_MAX_ROWS = 2**31 - 2**17  # Rows are counted in 32 bits, and kernels look some way past the last.
+_L2_SHARE = 16 << 20  # A third of an H100's; 4 MiB timed the same there.
+
+
+class Factors(NamedTuple):
+    """A product x is shaped to y, by `inner`. `y * unit` is then the contract's score, ahead of any score function.
+
+    Without such a function the kernels work on y itself, and `to_log2`, which is positive, takes it to base 2.
+    """
+
+    inner: Any
+    unit: Any
+    to_log2: Any
+    scale: Any
+    kept: Any  # 1 / (1 - the dropout rate), or None
+
+
+def factors_of(p: Problem) -> tuple[Shape, Factors]:
+    shape: Shape
+    if p.softcap is not None:
+        unit = min(max(p.softcap, 1e-30), 1e30)  # so that it and its reciprocal are ordinary float32 numbers
+        shape, inner = "softcap", p.scale / unit
+    elif p.scale < 1e-30 and p.score is None:
+        shape, inner, unit = "scaled", p.scale, 1.0
+    else:
+        shape, inner, unit = "plain", None, p.scale
+    kept = None if p.dropout is None else 1 / (1 - p.dropout.rate)
+    return shape, Factors(inner, unit, unit * math.log2(math.e), p.scale, kept)
+
+
+def slots_of(p: Problem) -> int:
+    """A slot is a batch entry under Dense. Packed has one."""
+    return 1 if p.layout == "packed" else p.b
+
+
+def by_slot_token_head(p: Problem, values: Sequence[int]) -> list[int]:
+    """Of an array laid out as q is, behind an axis of splits, which under Packed stands in for the batch."""
+    return [values[axis] for axis in _AXES[p.layout]]
+
+
+def in_splits(info: ArrayInfo) -> ArrayInfo:
+    return ArrayInfo((1, *info.shape), info.dtype, (0, *info.strides))
+
+
+def check_rows(p: Problem, backend: str) -> None:
+    if slots_of(p) * max(p.sq * p.hq, p.sk * p.hk) > _MAX_ROWS:
+        raise UnsupportedError(f"Backend {backend!r} takes at most 2^31 (token, head) pairs a call. Split the batch.")
+
+
+def heads_in_l2(p: Problem, walk: float) -> int:
+    """How many heads' walks, of so many rows each, can be in flight at once."""
+    return max(int(_L2_SHARE / ((walk + 256) * (p.d + p.d_v) * ITEM_SIZES[p.dtype])), 1)
+
+
+def as_forward(run: Run) -> Forward:
+    """For a program from (q, k, v, *arrays) to (out, lse)."""
+
+    def forward(q: Array, k: Array, v: Array, arrays: Sequence[Array]) -> tuple[Array, Array | None]:
+        out, lse = run((q, k, v, *arrays))
+        return out, lse
+
+    return forward
+
+
+def as_backward(run: Run) -> Backward:
+    """For one from (q, k, v, *arrays, out, lse, dout, dlse) to the fields of `Gradients`, flat."""
+
+    def backward(
+        q: Array, k: Array, v: Array, arrays: Sequence[Array], out: Array, lse: Array, dout: Array, dlse: Array | None
+    ) -> Gradients:
+        # lse stands in for a dlse that the program does not read.
+        dq, dk, dv, dsinks, *darrays = run((q, k, v, *arrays, out, lse, dout, lse if dlse is None else dlse))
+        return Gradients(dq, dk, dv, dsinks, tuple(darrays))
+
+    return backward

@@ -1,0 +1,55 @@
+"""Our kernels for Hopper, in CuTe DSL. This file declares them, and imports the DSL only once one is asked for."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from attnhub.backends.common import as_backward, as_forward
+from attnhub.plugin import FEATURES, Backend, Backward, Candidate, Capabilities, Forward, Problem, hookimpl
+
+_FORWARD = Capabilities(
+    passes={"forward"},
+    platforms={"cuda"},
+    archs=[90],
+    dtypes={"float16", "bfloat16"},
+    features=FEATURES,
+    head_sizes=range(8, 257, 8),
+    packages=dict.fromkeys(("cutlass", "tvm_ffi"), "pip install 'attnhub[cute]'"),
+)
+_BACKWARD = dataclasses.replace(
+    _FORWARD, passes={"backward"}, features=FEATURES - {"array_gradients", "scattered_gradients", "out_dtype"}
+)
+
+
+class Cute(Backend):
+    name = "cute"
+    api_version = 1
+    capabilities = (_FORWARD, _BACKWARD)
+    symbolic_sizes = True
+
+    def candidates(self, problem: Problem) -> Sequence[Candidate]:
+        from attnhub.backends.cute import configs
+
+        return configs.candidates(problem)
+
+    def compiles_per_shape(self, problem: Problem, config: Any) -> bool:
+        return problem.framework == "jax"
+
+    def forward(self, problem: Problem, config: Any) -> Forward:
+        from attnhub.backends.cute.launcher import forward_program
+        from attnhub.frameworks.cute import bind
+
+        return as_forward(bind(forward_program(problem, config), problem.framework, problem.device))
+
+    def backward(self, problem: Problem, config: Any) -> Backward:
+        from attnhub.backends.cute.launcher import backward_program
+        from attnhub.frameworks.cute import bind
+
+        return as_backward(bind(backward_program(problem, config), problem.framework, problem.device))
+
+
+@hookimpl
+def attnhub_backends() -> list[Backend]:
+    return [Cute()]

@@ -1,0 +1,77 @@
+"""The kernels' run-time arguments. On the host an address is a Buffer, and a 64-bit integer a Wide."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+
+class Data(NamedTuple):
+    """What expressions read: the problem's numbers, and each of its arrays as (address, *strides in bytes)."""
+
+    numbers: tuple[Any, ...]
+    arrays: tuple[Any, ...]
+    sequences: Any
+
+
+class Tokens(NamedTuple):
+    """An array that threads address for themselves. Strides are in bytes."""
+
+    address: Any
+    slot: Any
+    token: Any
+    head: Any
+
+    def at(self, slot: Any, token: Any, head: Any) -> Any:
+        return self.address + self.slot * slot + self.head * head + self.token * token
+
+
+class Order(NamedTuple):
+    """An item is a tile of a plane: a (split, slot, owned head). `together` planes go tile by tile, then the next."""
+
+    tiles: Any
+    heads: Any
+    slots: Any
+    planes: Any
+    together: Any
+    share: Any  # of the other side's tokens, for each split
+    alignment: Any  # a walk starts on a multiple of so many tokens
+
+
+class Work(NamedTuple):
+    """The tables are `survey`'s. Each is None where the call has no need of it."""
+
+    data: Data
+    own_tokens: Any
+    other_tokens: Any
+    group: Any  # query heads for each key head
+    order: Order
+    tickets: Any  # counts the items that blocks have taken after their first
+    rows: Any  # [own tokens, 4], under Packed: the fields of `Rows`
+    extremes: Any  # [tables, terms, granules and then groups of them, 2], in 64 bits
+
+
+class Maps(NamedTuple):
+    """TMA descriptors, of the tiles that `Static` gives these names."""
+
+    own: tuple[Any, ...]
+    walked: tuple[Any, ...]
+    stats: Any
+    results: tuple[Any, ...]  # Tokens, where they are stored directly
+
+
+class Residuals(NamedTuple):
+    """What each query row's stats, its level and delta, come from, and where they go: `[slots, folds, 2, rows]`."""
+
+    out: Tokens
+    dout: Tokens
+    lse: Tokens
+    dlse: Tokens | None
+    stats: Any
+
+
+class Planes(NamedTuple):
+    """How the stats and the float32 dq hold query rows: for each slot, `folds` of heads with so many padded `rows`."""
+
+    folds: Any
+    rows: Any
+    tokens: Any

@@ -1,0 +1,81 @@
+"""The least and greatest of a mask's terms over some tokens, and what those say of a tile. See `Intervals`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from cutlass import Float32, Int32, Int64, cute
+
+from attnhub.backends.cute.arguments import Work
+from attnhub.backends.cute.kernels import Value, Values
+from attnhub.backends.cute.kernels import hardware as hw
+from attnhub.backends.cute.kernels.flow import divide, each, fold, least, most, select
+from attnhub.backends.cute.kernels.graph import Scope, kind_of
+from attnhub.backends.cute.static import SURVEYED, Graphs
+from attnhub.plugin import Expr
+
+Bounds = tuple[Value, Value]
+
+
+def over_warp(x: Value, pick: Callable[[Value, Value], Value]) -> Value:
+    """`pick` is `least` or `most`."""
+    if isinstance(x, Int32):
+        return cute.arch.warp_redux_sync(x, "min" if pick is least else "max")
+    for distance in (1, 2, 4, 8, 16):
+        x = pick(x, cute.arch.shuffle_sync_bfly(x, distance))
+    return x
+
+
+def of_terms(at: Scope, terms: Sequence[Expr], counted: Values) -> list[Bounds]:
+    """Over all of a warp's `counted` tokens."""
+    found = []
+    for term in terms:
+        kind = kind_of(term)
+        top = np.inf if kind is Float32 else 2 ** (kind.width - 1) - 1
+        values = each(kind, at(term))
+        low, high = (each(select, counted, values, kind(end)) for end in (top, -top - 1))
+        found.append((over_warp(fold(least, low), least), over_warp(fold(most, high), most)))
+    return found
+
+
+class Table:
+    """One slot's and fold's part of `Work.extremes`. Entries count granules, and from `coarse` on, groups of 32."""
+
+    def __init__(self, work: Work, graphs: Graphs, slot: Value, folds: Value, fold: Value) -> None:
+        self._work, self._graphs = work, graphs
+        self.groups = divide(work.other_tokens + SURVEYED - 1, SURVEYED)[0]
+        self.coarse, reads = 32 * self.groups, graphs.extremes_read
+        table = Int64(slot if "b" in reads else 0)
+        table = table * folds + fold if "h" in reads else table
+        self._first = table * len(graphs.other_terms)
+
+    def write(self, entry: Value, bounds: Sequence[Bounds], only_if: Value) -> None:
+        for n, pair in enumerate(bounds):
+            hw.store(self._at(n, entry), [*map(to_bits, pair)], only_if=only_if)
+
+    def sort(self, own: Sequence[Bounds], entry: Value, inside: Value) -> tuple[Value, Value]:
+        """With a bit for each lane's entry: whether some of its pairs may be visible, and whether every one is."""
+        graphs, entry = self._graphs, select(inside, entry, 0)
+        other = [from_bits(hw.load(self._at(n, entry), Int64, 2), term) for n, term in enumerate(graphs.other_terms)]
+        named = {
+            f"{side}_{end}{n}": value
+            for side, bounds in ((graphs.own, own), (graphs.other, other))
+            for n, pair in enumerate(bounds)
+            for end, value in zip(("low", "high"), pair, strict=True)
+        }
+        at = Scope(self._work.data, graphs, None, **named)
+        some, every = (cute.arch.vote_ballot_sync(at(test) & inside) for test in (graphs.some, graphs.every))
+        return Int32(some), Int32(every)
+
+    def _at(self, term: int, entry: Value) -> Value:
+        return self._work.extremes + ((self._first + term) * (33 * self.groups) + entry) * 16
+
+
+def to_bits(x: Value) -> Value:
+    return Int64(x.bitcast(Int32) if isinstance(x, Float32) else x)
+
+
+def from_bits(pair: Sequence[Value], term: Expr) -> Bounds:
+    low, high = (Int32(x).bitcast(Float32) if term.kind == "float" else kind_of(term)(x) for x in pair)
+    return low, high

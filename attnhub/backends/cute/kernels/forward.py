@@ -1,0 +1,123 @@
+"""The forward pass. A block owns query rows, and walks over the keys that they see.
+
+In its turn a group starts this step's q @ k and the last step's p @ v, and takes the softmax while the second runs. The
+loop does not stop between items: the last p @ v of one goes with the first q @ k of the next. So the first round has
+no p, and a last round has no q.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+
+import numpy as np
+from cutlass import Float32, Int32
+
+from attnhub.backends.common import Factors
+from attnhub.backends.cute.arguments import Maps, Tokens, Work
+from attnhub.backends.cute.kernels import Values, tiles
+from attnhub.backends.cute.kernels import hardware as hw
+from attnhub.backends.cute.kernels.flow import Var, array, each, repeat, select, when
+from attnhub.backends.cute.kernels.graph import Scope
+from attnhub.backends.cute.kernels.pipeline import Stage
+from attnhub.backends.cute.kernels.planner import CLOSES, DONE, OPENS, Item
+from attnhub.backends.cute.kernels.roles import Consumer, Owned, divide_roles
+from attnhub.backends.cute.kernels.rows import FAULTY, VALID, Rows
+from attnhub.backends.cute.kernels.scores import rows_scope, scores_of
+from attnhub.backends.cute.kernels.softmax import Softmax
+from attnhub.backends.cute.static import Static
+
+
+def forward(maps: Maps, lse: Tokens | None, factors: Factors, work: Work, c: Static) -> None:
+    divide_roles(lambda me: _consume(me, lse, factors, work, c), maps, work, c)
+
+
+class _Current:
+    """The item whose keys are being walked."""
+
+    def __init__(self, me: Consumer, c: Static) -> None:
+        self._me, self._c = me, c
+        self._n, self._item = Var(Int32(0)), Var(array([Int32(0)] * 4))
+        self._rows = Var(array([Int32(0)] * 8, 4, 2, 1))
+        self._held = Var(array([Int32(0)] * (-(-c.d // 16) * 4), 2, -1)) if c.config.held else None
+
+    def open(self) -> None:
+        stage = self._me.own.take()
+        own = self._me.owned(self._me.item(stage))
+        self._n.set(stage.n)
+        self._item.set(array(own.item))
+        self._rows.set(np.stack([each(lambda x, _: x, field, own.tokens) for field in own.rows]))
+        if self._held:
+            self._held.set(self._me.operands(stage)[0])
+
+    @property
+    def stage(self) -> Stage:
+        return Stage(self._me.shared.own, self._n.get())
+
+    @property
+    def q(self) -> Values:
+        return self._held.get() if self._held else self._me.operands(self.stage)[0]
+
+    @property
+    def owned(self) -> Owned:
+        item, rows = Item(*self._item.get()), Rows(*self._rows.get())
+        return self._me.owned(item, rows if self._c.graphs.packed else rows._replace(b=item.slot))
+
+
+def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: Static) -> None:
+    current, softmax = _Current(me, c), Softmax(c.natural)
+    total, p = Var(tiles.zeros(c.d_v)), Var(array([Int32(0)] * (c.config.step // 4), 2, -1))
+    before = Var(Int32(CLOSES | DONE))  # the last step's flags. As there was none, it has nothing to deliver.
+    closed, normal = Var(array([Int32(0)] * 5)), Var(array([Float32(0.0)] * 2, 2, 1))
+    with repeat() as again:
+        with when(before.get() & CLOSES != 0):
+            current.open()
+        k = me.first.take()
+        step, own = me.step(k), current.owned
+        at = rows_scope(own, work, c)
+        me.turns.take()
+        s = tiles.matmul(current.q, tiles.over_columns(c.walked[0], k.data), c.config.step, c.dtype)
+        v = me.second.take()
+        adds = before.get() & OPENS == 0
+        out = tiles.matmul(p.get(), tiles.over_rows(c.walked[1], v.data), total.get(), c.dtype, adds)
+        me.turns.hand_on()
+
+        s = tiles.finish(s, still_running=1)
+        hw.arrive(k.empty)
+        if c.direct:
+            with when(step.has(OPENS if c.config.held else CLOSES)):
+                hw.arrive(current.stage.empty)
+        scores = scores_of(s, at, own, step, factors, c)
+        weights, rescale, grew = softmax.absorb(scores.s, factors.to_log2)
+        (n, *item), its_normal = closed.get(), normal.get()
+        with when(step.has(CLOSES)):  # ptxas 13.4 would move the wait below ahead of the softmax, but for a branch.
+            closed.set(array([current.stage.n, *own.item]))
+            normal.set(_close(softmax, at.given(), own, lse, factors, work, c))
+
+        total.set(tiles.finish(out))
+        hw.arrive(v.empty)
+        p.set(tiles.packed(scores.drop(weights), c.dtype))
+        with when(before.get() & (CLOSES | DONE) == CLOSES):
+            me.deliver(Stage(me.shared.own, n), Item(*item), [each(operator.mul, total.get(), its_normal)])
+        with when(grew & (step.flags & OPENS == 0)):
+            total.set(each(operator.mul, total.get(), rescale))
+        before.set(step.flags)
+        again(step.flags & DONE == 0)
+
+
+def _close(
+    softmax: Softmax, at: Scope, own: Owned, lse: Tokens | None, factors: Factors, work: Work, c: Static
+) -> Values:
+    """Stores lse, and gives the factor that turns the sum over v into out."""
+    sink = None
+    if c.graphs.sink is not None:
+        sink = each(lambda x, state: select(state == VALID, x, -math.inf), at(c.graphs.sink), own.rows.state)
+    normal, row_lse = softmax.finish(sink)
+    poison = each(lambda state: select(state == FAULTY, math.nan, 0.0), own.rows.state)
+    if lse is not None:
+        addresses = each(lse.at, own.item.slot, own.tokens, own.heads)
+        for address, token, x in zip(
+            *(x.ravel() for x in (addresses, own.tokens, each(operator.add, row_lse, poison))), strict=True
+        ):
+            hw.store(address, [x], only_if=(token < work.own_tokens) & (hw.lane() & 3 == 0))
+    return each(hw.fma, normal, 1.0 if factors.kept is None else factors.kept, poison)

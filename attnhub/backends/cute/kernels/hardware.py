@@ -1,0 +1,180 @@
+"""Single instructions of Hopper. Addresses are integers: 32 bits in shared memory, 64 in global."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from attnhub.backends.cute.kernels import Value
+from attnhub.backends.cute.kernels.mlir_private import ptx
+
+HALVES = {"float16": "f16", "bfloat16": "bf16"}
+_LOADS = {"bool": "u8", "int8": "s8", "uint8": "u8", "int16": "s16", "int32": "s32", "int64": "s64"}
+
+
+def names(start: int, count: int) -> str:
+    """A vector of operands."""
+    return "{" + ", ".join(f"${n}" for n in range(start, start + count)) + "}"
+
+
+def thread() -> Value:
+    return cute.arch.thread_idx()[0]
+
+
+def lane() -> Value:
+    return thread() & 31
+
+
+def uniform(x: Value) -> Value:
+    """Tells the compiler that a warp agrees on x, so that it can live in a uniform register."""
+    return cute.arch.shuffle_sync(x, 0)
+
+
+def elected() -> Value:
+    """True in one lane of the warp, always the same."""
+    return ptx("elect.sync _|$0, -1;", gives=[Boolean])[0]
+
+
+def follow_last_kernel() -> None:
+    """Call it before touching global memory. The next kernel may then start, as far as this same call."""
+    ptx("griddepcontrol.wait;")
+    ptx("griddepcontrol.launch_dependents;")
+
+
+def exp2(x: Value) -> Value:
+    return ptx("ex2.approx.ftz.f32 $0, $1;", x, gives=[Float32])[0]
+
+
+def approximate(name: str, x: Value) -> Value:
+    return ptx(f"{name}.approx{'.ftz' * (name != 'tanh')}.f32 $0, $1;", x, gives=[Float32], pure=True)[0]
+
+
+def fma(a: Value, b: Value, c: Value) -> Value:
+    return ptx("fma.rn.f32 $0, $1, $2, $3;", Float32(a), Float32(b), Float32(c), gives=[Float32], pure=True)[0]
+
+
+def first_bit(x: Value) -> Value:
+    """32 if there is none."""
+    return ptx("{ .reg .b32 r; brev.b32 r, $1; clz.b32 $0, r; }", x, gives=[Int32], pure=True)[0]
+
+
+def bits(start: Value, count: Value) -> Value:
+    """Both are taken as unsigned, and held to 32."""
+    return ptx("bmsk.clamp.b32 $0, $1, $2;", start, count, gives=[Int32], pure=True)[0]
+
+
+def hide_unless(word: Value, values: Sequence[Value]) -> list[Value]:
+    """-inf for each value whose bit is 0. Written as one block, ptxas moves seven bits to predicates at once."""
+    count = len(values)
+    tests = (
+        f"and.b32 x, ${count}, {1 << n}; setp.ne.b32 p, x, 0; selp.f32 ${n}, ${n}, 0fFF800000, p;" for n in range(count)
+    )
+    return ptx(f"{{ .reg .pred p; .reg .b32 x; {' '.join(tests)} }}", word, changes=values, pure=True)
+
+
+def pack(low: Value, high: Value, dtype: str) -> Value:
+    return ptx(f"cvt.rn.{HALVES[dtype]}x2.f32 $0, $2, $1;", low, high, gives=[Int32])[0]
+
+
+def unpack(pair: Value, dtype: str) -> list[Value]:
+    if dtype == "bfloat16":
+        return [(pair << 16).bitcast(Float32), (pair & -65536).bitcast(Float32)]
+    code = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+    return ptx(code, pair, gives=[Float32] * 2, pure=True)
+
+
+def load(address: Value, kind: Any = Int32, count: int = 1, offset: int = 0) -> list[Value]:
+    code = f"ld.{_space(address)}{_vector(count, kind)} {names(0, count)}, [${count} + {offset}];"
+    return ptx(code, address, gives=[kind] * count)
+
+
+def store(address: Value, values: Sequence[Value], offset: int = 0, only_if: Value = None) -> None:
+    kind = _vector(len(values), type(values[0]))
+    ptx(f"st.{_space(address)}{kind} [$0 + {offset}], {names(1, len(values))};", address, *values, only_if=only_if)
+
+
+def load_as(address: Value, dtype: str) -> Value:
+    """One element of an array, as the expression graph holds it."""
+    if dtype in _LOADS:
+        (x,) = ptx(f"ld.global.{_LOADS[dtype]} $0, [$1];", address, gives=[Int64 if dtype == "int64" else Int32])
+        return x != 0 if dtype == "bool" else x
+    if dtype in HALVES:
+        return unpack(ptx("ld.global.u16 $0, [$1];", address, gives=[Int32])[0], dtype)[0]
+    if dtype == "float64":
+        return ptx("{ .reg .f64 x; ld.global.f64 x, [$1]; cvt.rn.f32.f64 $0, x; }", address, gives=[Float32])[0]
+    return load(address, Float32)[0]
+
+
+def store_as(address: Value, x: Value, dtype: str) -> None:
+    if dtype == "float32":
+        store(address, [x])
+    else:
+        kind, width, rounding = (HALVES[dtype], "b16", ".rn") if dtype in HALVES else ("f64", "b64", "")
+        ptx(f"{{ .reg .{width} y; cvt{rounding}.{kind}.f32 y, $1; st.global.{width} [$0], y; }}", address, x)
+
+
+def take_ticket(counter: Value, only_if: Value) -> Value:
+    return ptx("atom.relaxed.gpu.global.add.s32 $0, [$1], 1;", counter, gives=[Int32], only_if=only_if)[0]
+
+
+def sync(barrier: Value, threads: int) -> None:
+    ptx(f"bar.sync $0, {threads};", barrier)
+
+
+def signal(barrier: Value, threads: int) -> None:
+    ptx(f"bar.arrive $0, {threads};", barrier)
+
+
+def publish() -> None:
+    """Makes a warp's writes to shared memory visible to the tensor cores and TMA. An arrival follows."""
+    ptx("fence.proxy.async.shared::cta;")
+    cute.arch.sync_warp()
+
+
+def init_barrier(barrier: Value, arrivals: int) -> None:
+    ptx(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", barrier)
+
+
+def arrive(barrier: Value, expected_bytes: int = 0) -> None:
+    """Once for the warp."""
+    expects, operand = (".expect_tx", f", {expected_bytes}") if expected_bytes else ("", "")
+    ptx(f"mbarrier.arrive{expects}.shared::cta.b64 _, [$0]{operand};", barrier, only_if=elected())
+
+
+def wait(barrier: Value, phase: Value) -> None:
+    ptx("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra AGAIN; }", barrier, phase)
+
+
+def copy_in(target: Value, descriptor: Value, corner: Sequence[Value], barrier: Value) -> None:
+    code = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    ptx(f"{code} [$0], [$1, {names(3, 4)}], [$2];", target, descriptor, barrier, *corner)
+
+
+def copy_out(source: Value, descriptor: Value, corner: Sequence[Value]) -> None:
+    code = f"cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$1, {names(2, 4)}], [$0];"
+    ptx(code, source, descriptor, *corner)
+
+
+def add_out(source: Value, target: Value, size: int) -> None:
+    """Adds float32 values from shared memory to global, once for the warp."""
+    code = f"cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$1], [$0], {size};"
+    ptx(code, source, target, only_if=elected())
+
+
+def wait_until_copied_out() -> None:
+    """As far as their sources are concerned. Only the lane that started them waits."""
+    ptx("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
+
+
+def prefetch_descriptor(descriptor: Value) -> None:
+    ptx("prefetch.tensormap [$0];", descriptor)
+
+
+def _space(address: Value) -> str:
+    return "global" if isinstance(address, Int64) else "shared"
+
+
+def _vector(count: int, kind: Any) -> str:
+    return f".v{count}" * (count > 1) + {Int32: ".b32", Int64: ".b64", Float32: ".f32"}[kind]

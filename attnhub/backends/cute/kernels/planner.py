@@ -1,0 +1,172 @@
+"""The warp that takes items of work, longest first, and breaks each into steps for the loader."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from cutlass import Int32, cute
+
+from attnhub.backends.cute.arguments import Work
+from attnhub.backends.cute.kernels import Value, Values, extremes
+from attnhub.backends.cute.kernels import hardware as hw
+from attnhub.backends.cute.kernels.extremes import Bounds, Table, over_warp
+from attnhub.backends.cute.kernels.flow import Var, array, count, divide, each, fold, least, most, repeat, select, when
+from attnhub.backends.cute.kernels.graph import Scope
+from attnhub.backends.cute.kernels.pipeline import Cursor, Ring
+from attnhub.backends.cute.kernels.rows import PADDING, Rows, rows_of
+from attnhub.backends.cute.static import GRANULE, SURVEYED, Static
+from attnhub.plugin import expr
+
+# A step's flags. It is an item's first, or its last. Some row's range does not cover it. The rest of the mask is needed.
+# The walked tiles, or the owned ones, take in unused storage. It is no step, and there are no more.
+OPENS, CLOSES, PARTIAL, REST, DIRTY, OWN_DIRTY, DONE = (1 << n for n in range(7))
+_FAR = 2**31 - 1
+
+
+class Item(NamedTuple):
+    """A tile's corner, and which split of its walk this is: -1 once there are no more."""
+
+    slot: Value
+    token: Value
+    head: Value
+    split: Value
+
+
+class Step(NamedTuple):
+    slot: Value
+    token: Value
+    head: Value
+    flags: Value
+
+    def has(self, flag: int) -> Value:
+        return self.flags & flag != 0
+
+
+class TileRange(NamedTuple):
+    """In the other side's tokens: all that some owned row sees, and within that, what every one does."""
+
+    start: Value
+    full_start: Value
+    full_stop: Value
+    stop: Value
+
+
+def nowhere(work: Work) -> Value:
+    """A token past the end of storage, from which TMA brings zeros and touches no memory."""
+    return (work.other_tokens + 7) & -8
+
+
+def plan(ring: Ring, work: Work, c: Static) -> None:
+    cursor, order = Cursor(ring, writes=True), work.order
+
+    def send(item: Item, step: Sequence[Value]) -> None:
+        stage = cursor.take()
+        hw.store(stage.note, [*map(Int32, step)], only_if=hw.elected())
+        hw.store(stage.note, [*map(Int32, item)], 16, only_if=hw.elected())
+        hw.arrive(stage.full)
+
+    ticket, items = Var(cute.arch.block_idx()[0]), order.tiles * order.planes
+    with repeat() as again:
+        item = _item(ticket.get(), work, c)
+        _plan_item(item, lambda step: send(item, step), work, c)
+        ticket.set(cute.arch.grid_dim()[0] + hw.uniform(hw.take_ticket(work.tickets, hw.lane() == 0)))
+        again(ticket.get() < items)
+    send(Item(0, work.own_tokens, 0, -1), Step(0, nowhere(work), 0, OPENS | DONE))
+
+
+def _item(ticket: Value, work: Work, c: Static) -> Item:
+    """Under a causal mask the longest walks are those of the last queries, the first keys and the last split."""
+    order, own = work.order, c.own[0]
+    batch, within = divide(ticket, order.together * order.tiles)
+    tile, member = divide(within, least(order.together, order.planes - batch * order.together))
+    rest, head = divide(order.planes - 1 - (batch * order.together + member), order.heads)
+    split, slot = divide(rest, order.slots)
+    return Item(slot, (tile if c.graphs.own_keys else order.tiles - 1 - tile) * own.tokens, head * own.fold, split)
+
+
+def _plan_item(item: Item, send: Callable[[Values], None], work: Work, c: Static) -> None:
+    """A step is sent once the next is known, so that the last can say so. An item that sees nothing has one, masked."""
+    graphs, own, size = c.graphs, c.own[0], c.walked[0].tokens
+    heads = own.fold if any("h" in term.reads for term in graphs.own_terms) else 1
+    lanes = array(least(hw.lane() + n, own.tokens * heads - 1) for n in range(0, own.tokens * heads, 32))
+    tokens = each(lambda lane: item.token + (lane >> heads.bit_length() - 1), lanes)
+    rows = rows_of(work, graphs, item.slot, tokens)
+    run, opening = _range(item, rows, work), Int32(OPENS)
+    if graphs.has_unused:
+        unused = each(lambda state, token: (state == PADDING) & (token < work.own_tokens), rows.state, tokens)
+        opening |= select(cute.arch.vote_any_sync(fold(lambda a, b: a | b, unused)), OWN_DIRTY, 0)
+    dirty = _dirtiness(item, work, c)
+    pending, steps = Var(array([item.slot, nowhere(work), Int32(0), opening | PARTIAL])), Var(Int32(0))
+
+    def push(token: Value, head: Value, flags: Value) -> None:
+        with when(steps.get() > 0):
+            send(pending.get())
+        partial = (token < run.full_start) | (token + size > run.full_stop)
+        flags |= select(partial, PARTIAL | dirty(token), 0) | select(steps.get() == 0, opening, 0)
+        pending.set(array([item.slot, token, head, flags]))
+        steps.set(steps.get() + 1)
+
+    if graphs.rest is not None:
+        head = each(lambda lane: item.head + (lane & heads - 1), lanes)
+        at = Scope(work.data, graphs, b=rows.b, h=head, **{graphs.own: tokens})
+        bounds = extremes.of_terms(at, graphs.own_terms, each(lambda start, stop: start < stop, rows.start, rows.stop))
+    first_head = item.head * work.group if graphs.own_keys else divide(item.head, work.group)[0]
+    with count(first_head, first_head + (work.group if graphs.own_keys else 1), c.walked[0].fold) as head:
+        if graphs.rest is not None:
+            folds, heads_fold = (divide(x, c.fold)[0] for x in (work.order.heads * work.group, head))
+            table = Table(work, graphs, item.slot, folds, heads_fold)
+            _list(run, bounds, table, lambda token, flags: push(token, head, flags), work, c)
+        else:
+            # Keys walk backwards: blocks that start one after another then keep close, and share queries in L2.
+            last = run.start + divide(most(run.stop - run.start - 1, 0), size)[0] * size
+            with count(run.start, run.stop, size) as token:
+                push(run.start + last - token if graphs.own_keys else token, head, Int32(0))
+    send([*pending.get()[:3], pending.get()[3] | CLOSES])
+
+
+def _range(item: Item, rows: Rows, work: Work) -> TileRange:
+    alive, order = each(lambda start, stop: start < stop, rows.start, rows.stop), work.order
+    start = over_warp(fold(least, each(select, alive, rows.start, _FAR)), least)
+    stop = over_warp(fold(most, each(select, alive, rows.stop, 0)), most)
+    start, stop = most(start, item.split * order.share), least(stop, (item.split + 1) * order.share)
+    start = select(start < stop, start - divide(start, order.alignment)[1], stop)
+    return TileRange(start, over_warp(fold(most, rows.start), most), over_warp(fold(least, rows.stop), least), stop)
+
+
+def _dirtiness(item: Item, work: Work, c: Static) -> Callable[[Value], Value]:
+    """DIRTY or 0, for a partial step."""
+    graphs = c.graphs
+    if not graphs.has_unused or (graphs.packed and graphs.lengths):
+        return lambda token: Int32(DIRTY if graphs.has_unused else 0)
+    start, length = expr.var(f"{graphs.other}_start"), expr.var(f"{graphs.other}_len")
+    first, last = (Int32(0), work.data.sequences - 1) if graphs.packed else (item.slot, item.slot)
+    begin, end = Scope(work.data, graphs, b=first)(start), Scope(work.data, graphs, b=last)(start + length)
+    size = c.walked[0].tokens
+    return lambda token: select((token < begin) | (least(token + size, work.other_tokens) > end), DIRTY, 0)
+
+
+def _list(
+    run: TileRange, own: list[Bounds], table: Table, push: Callable[[Value, Value], None], work: Work, c: Static
+) -> None:
+    """Pushes the steps that may hold a visible pair. Each starts at the first such granule that is not yet covered."""
+    size, cursor = c.walked[0].tokens, Var(run.start)
+
+    def look(token: Value, unit: int, offset: Value) -> tuple[Value, Value, Value]:
+        """At 32 entries from that of this token on: the two sets of bits, and where the next step would start."""
+        entry = token >> unit.bit_length() - 1
+        some, every = table.sort(own, offset + entry + hw.lane(), (entry + hw.lane()) * unit < run.stop)
+        found = (entry + hw.first_bit(some)) * unit
+        return some, every, most(token, found - divide(found, work.order.alignment)[1])
+
+    with when(run.start < run.stop), repeat() as again:
+        token = cursor.get()
+        some, every, first = look(token, GRANULE, 0)
+        cursor.set(first)
+        with when((some != 0) & (first == token)):
+            covered = hw.bits(0, divide((token & GRANULE - 1) + least(size, run.stop - token) - 1, GRANULE)[0] + 1)
+            push(token, select(every & covered == covered, 0, REST))
+            cursor.set(token + size)
+        with when(some == 0):
+            cursor.set(look(first, SURVEYED, table.coarse)[2])
+        again(cursor.get() < run.stop)

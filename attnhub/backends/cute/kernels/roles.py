@@ -1,0 +1,107 @@
+"""Divides a block's warps, and has what the consumers of every kernel share.
+
+The first warpgroup keeps few registers. In it, one warp plans steps, one loads their tiles and one stores results. Each
+other warpgroup is a consumer, which owns 64 rows and does all the arithmetic.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Int32, cute
+
+from attnhub.backends.cute.arguments import Maps, Work
+from attnhub.backends.cute.kernels import Value, Values, tiles, transfers
+from attnhub.backends.cute.kernels import hardware as hw
+from attnhub.backends.cute.kernels.flow import each, when
+from attnhub.backends.cute.kernels.pipeline import Cursor, Shared, Stage, Turns
+from attnhub.backends.cute.kernels.planner import Item, Step, plan
+from attnhub.backends.cute.kernels.rows import Rows, rows_of
+from attnhub.backends.cute.kernels.tiles import Operand
+from attnhub.backends.cute.static import Static
+
+
+class Owned(NamedTuple):
+    """A thread's two rows of an item."""
+
+    item: Item
+    tokens: Values
+    heads: Values
+    rows: Rows
+
+
+class Consumer:
+    def __init__(self, shared: Shared, warp: Value, maps: Maps, work: Work, c: Static) -> None:
+        self.shared, self.warp, self.group = shared, warp, warp >> 2
+        self._maps, self._work, self._c = maps, work, c
+        self.own, self.first, self.second = map(Cursor, (shared.own, *shared.walked))
+        self.turns = Turns(self.group, c)
+
+    def item(self, stage: Stage) -> Item:
+        slot, token, head, split = hw.load(stage.note, Int32, 4)
+        return Item(slot, token, head, hw.uniform(split))
+
+    def step(self, stage: Stage) -> Step:
+        slot, token, head, flags = hw.load(stage.note, Int32, 4)
+        return Step(slot, token, head, hw.uniform(flags))
+
+    def owned(self, item: Item, rows: Rows | None = None) -> Owned:
+        fold, lanes = self._c.own[0].fold, tiles.own_rows(self.warp)
+        tokens = each(lambda lane: item.token + (lane >> fold.bit_length() - 1), lanes)
+        heads = item.head if fold == 1 else each(lambda lane: item.head + (lane & fold - 1), lanes)
+        return Owned(item, tokens, heads, rows or rows_of(self._work, self._c.graphs, item.slot, tokens))
+
+    def operands(self, stage: Stage) -> list[Operand | Values]:
+        """The group's rows of the owned tiles."""
+        placed = zip(self._c.own, transfers.own_addresses(stage, self._c), strict=True)
+        if self._c.config.held:
+            return [tiles.read(tile, address, self.warp) for tile, address in placed]
+        return [tiles.over_columns(tile, address, 64 * self.group) for tile, address in placed]
+
+    def deliver(self, stage: Stage, item: Item, results: Sequence[Values]) -> None:
+        """Through the item's own stage, in which a warp overwrites only the rows that it alone has read."""
+        c = self._c
+        if c.direct:
+            for target, values in zip(self._maps.results, results, strict=True):
+                self._store(target, item, values)
+            return
+        for tile, address, values in zip(c.results, transfers.own_addresses(stage, c), results, strict=False):
+            tiles.write(tile, address, self.warp, tiles.packed(values, c.dtype))
+        hw.publish()
+        hw.arrive(stage.ready)
+
+    def _store(self, target: Value, item: Item, values: Values) -> None:
+        dtype, slot = self._c.direct, item.split * self._work.order.slots + item.slot
+        own, size = self.owned(item, Rows(0, 0, 0, 0)), 8 if dtype == "float32" else 4
+        starts = each(lambda token, head: target.at(slot, token, head) + (hw.lane() & 3) * size, own.tokens, own.heads)
+        for row, start, token in zip(values, starts.ravel(), own.tokens.ravel(), strict=True):
+            with when(token < self._work.own_tokens):
+                for n, (low, high) in enumerate(row.reshape(-1, 2)):
+                    hw.store(start, [low, high] if size == 8 else [hw.pack(low, high, str(dtype))], 4 * size * n)
+
+
+def divide_roles(consume: Callable[[Consumer], None], maps: Maps, work: Work, c: Static) -> None:
+    warp = hw.uniform(hw.thread() >> 5)
+    with when(hw.thread() == 32):
+        for descriptor in (*maps.own, *maps.walked):
+            hw.prefetch_descriptor(descriptor)
+    shared = Shared(c)
+    hw.follow_last_kernel()
+
+    def producers() -> None:
+        cute.arch.setmaxregister_decrease(c.config.producer_registers)
+        with when(warp == 0):
+            plan(shared.planned, work, c)
+        with when(warp == 1):
+            transfers.load(shared, maps, work, c)
+        if not c.direct:
+            with when(warp == 2):
+                transfers.store(shared, maps, work, c)
+
+    def consumers() -> None:
+        cute.arch.setmaxregister_increase(c.config.consumer_registers)
+        consume(Consumer(shared, warp - 4, maps, work, c))
+
+    cutlass.if_generate(warp < 4, producers, consumers)

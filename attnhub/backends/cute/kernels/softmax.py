@@ -1,0 +1,79 @@
+"""The running softmax. Exponentials are in base 2, which is what the hardware has.
+
+A level, such as a row's max or lse, is kept in base 2, so that a weight takes one fused multiply-add. That rounds the
+level and not the score, which for a score function's -1e30 would overflow. So with `natural`, levels stay as they are.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+
+from cutlass import Float32, cute
+
+from attnhub.backends.cute.kernels import Value, Values
+from attnhub.backends.cute.kernels import hardware as hw
+from attnhub.backends.cute.kernels.flow import Var, array, each, fold, select
+from attnhub.backends.cute.kernels.graph import LOG2_E
+
+_SLACK = 5.0  # by which a row's max may outgrow its level before the sums are rescaled. e^5 is safe in float16.
+
+
+def level_of(s: Value, to_log2: Value, natural: bool) -> Value:
+    return s if natural else s * to_log2
+
+
+def weights(s: Values, to_log2: Value, level: Values, natural: bool) -> Values:
+    if natural:
+        return each(lambda x, shift: hw.exp2((x - shift) * LOG2_E), s, level)
+    return each(lambda x, shift: hw.exp2(hw.fma(x, to_log2, shift)), s, each(operator.neg, level))
+
+
+def over_rows(function: Callable[[Value, Value], Value], x: Values, chains: int = 2) -> Values:
+    """Within the thread."""
+    return array((fold(function, row, chains) for row in x), -1, 1)
+
+
+def over_quad(function: Callable[[Value, Value], Value], x: Values) -> Values:
+    """Over the four threads that share a row."""
+    for distance in (1, 2):
+        x = each(lambda own, distance=distance: function(own, cute.arch.shuffle_sync_bfly(own, distance)), x)
+    return x
+
+
+class Softmax:
+    """For a thread's two rows. It keeps its own columns' share of the sums."""
+
+    def __init__(self, natural: bool) -> None:
+        self._natural = natural
+        self._level, self._sum = (Var(array([Float32(x)] * 2, 2, 1)) for x in (-math.inf, 0.0))
+
+    def absorb(self, s: Values, to_log2: Value) -> tuple[Values, Values, Value]:
+        """The weights of `s`, the factor that brings earlier ones to their scale, and whether it is ever not 1."""
+        row_max = over_quad(cute.arch.fmax, over_rows(cute.arch.fmax, s))
+        old, new = self._level.get(), each(level_of, row_max, to_log2, self._natural)
+        grows = each(lambda a, b: b > a + _SLACK, old, new)
+        shift, rescale = self._move_to(each(select, grows, new, old))
+        p = weights(s, to_log2, shift, self._natural)
+        self._sum.set(each(hw.fma, self._sum.get(), rescale, over_rows(operator.add, p)))
+        return p, rescale, cute.arch.vote_any_sync(fold(operator.or_, grows))
+
+    def finish(self, sink: Values | None) -> tuple[Values, Values]:
+        """The factor that normalises the weights, and lse: 0 and -inf for a row with no key. Then it starts again."""
+        total, share = over_quad(operator.add, self._sum.get()), Float32(1.0)
+        if sink is not None:
+            sink = each(level_of, sink, LOG2_E, self._natural)
+            shift, share = self._move_to(each(cute.arch.fmax, self._level.get(), sink))
+            total = each(hw.fma, total, share, weights(sink, 1.0, shift, self._natural))
+        unit = 1.0 if self._natural else 1 / LOG2_E
+        lse = each(lambda level, x: level * unit + hw.approximate("lg2", x) * (1 / LOG2_E), self._level.get(), total)
+        self._level.set(-math.inf)
+        self._sum.set(0.0)
+        return each(lambda x, y: select(x == 0.0, 0.0, y * hw.approximate("rcp", x)), total, share), lse
+
+    def _move_to(self, level: Values) -> tuple[Values, Values]:
+        shift = each(lambda x: select(x == -math.inf, 0.0, x), level)  # No key seen yet: -inf minus -inf is NaN.
+        rescale = weights(self._level.get(), 1.0, shift, self._natural)
+        self._level.set(level)
+        return shift, rescale

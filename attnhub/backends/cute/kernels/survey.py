@@ -1,0 +1,49 @@
+"""Runs ahead of a kernel that walks: zeroes its tickets and fills its tables. A thread takes one token of each side."""
+
+from __future__ import annotations
+
+from cutlass import Int8, Int32, Int64, cute
+
+from attnhub.backends.cute.arguments import Work
+from attnhub.backends.cute.kernels import Value, extremes
+from attnhub.backends.cute.kernels import hardware as hw
+from attnhub.backends.cute.kernels.extremes import Table, from_bits, over_warp, to_bits
+from attnhub.backends.cute.kernels.flow import array, divide, least, most, when
+from attnhub.backends.cute.kernels.rows import scope_of, solve, valid
+from attnhub.backends.cute.static import SURVEYED, Graphs
+
+
+def survey(works: tuple[Work, ...], counts: tuple[Value, ...], c: tuple[tuple[Graphs, ...], int]) -> None:
+    """For each of a pass's kernels. `counts` gives the blocks that its extremes need, and `c` ends with the fold."""
+    hw.follow_last_kernel()
+    block = cute.arch.block_idx()[0]
+    token = block * SURVEYED + hw.thread()
+    for work, blocks, graphs in zip(works, counts, c[0], strict=True):
+        hw.store(work.tickets, [Int32(0)], only_if=token == 0)
+        if work.rows is not None:
+            with when((block <= divide(work.own_tokens, SURVEYED)[0]) & (token < work.own_tokens)):
+                rows = solve(scope_of(work.data, graphs, graphs.own, 0, token), graphs)
+                hw.store(work.rows + Int64(token) * 16, [*map(Int32, rows)])
+        if work.extremes is not None:
+            with when(block < blocks):
+                _extremes(work, graphs, block, c[1])
+
+
+def _extremes(work: Work, graphs: Graphs, block: Value, fold: int) -> None:
+    folds = divide(work.order.heads * work.group, fold)[0] if "h" in graphs.extremes_read else 1
+    table, group = divide(block, divide(work.other_tokens + SURVEYED - 1, SURVEYED)[0])
+    slot, heads = divide(table, folds)
+    target, warp = Table(work, graphs, slot, folds, heads), hw.thread() >> 5
+    at = scope_of(work.data, graphs, graphs.other, slot, group * SURVEYED + hw.thread())
+    at = at.given(h=array(heads * fold + n for n in range(fold)))
+    bounds = extremes.of_terms(at, graphs.other_terms, array([at(valid(graphs.other))]))
+    target.write(32 * group + warp, bounds, hw.lane() == 0)
+
+    shared, joined = cute.arch.get_dyn_smem(Int8, 16).toint(), []
+    for term, pair in zip(graphs.other_terms, bounds, strict=True):
+        hw.store(shared + 16 * warp, [*map(to_bits, pair)], only_if=hw.lane() == 0)
+        cute.arch.sync_threads()
+        low, high = from_bits(hw.load(shared + 16 * hw.lane(), Int64, 2), term)
+        joined.append((over_warp(low, least), over_warp(high, most)))
+        cute.arch.sync_threads()
+    target.write(target.coarse + group, joined, hw.thread() == 0)

@@ -1,0 +1,110 @@
+"""The warps that move tiles by TMA: the loader brings what the planner names, and the storer sends results off."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from cutlass import Int32
+
+from attnhub.backends.cute.arguments import Maps, Work
+from attnhub.backends.cute.kernels import Value
+from attnhub.backends.cute.kernels import hardware as hw
+from attnhub.backends.cute.kernels.flow import Var, array, count, divide, repeat, select, when
+from attnhub.backends.cute.kernels.pipeline import Cursor, Shared, Stage
+from attnhub.backends.cute.kernels.planner import DIRTY, DONE, OPENS, OWN_DIRTY, Item, Step, nowhere
+from attnhub.backends.cute.kernels.rows import scope_of, valid
+from attnhub.backends.cute.static import Static, Tile
+
+
+def own_addresses(stage: Stage, c: Static) -> list[Value]:
+    return [stage.data + offset for offset in accumulate(c.own_sizes[:-1], initial=0)]
+
+
+def stats_address(shared: Shared, stage: Stage, c: Static) -> Value:
+    """They arrive with the first walked tile: all the levels, then all the deltas."""
+    return shared.stats + stage.n * c.stats_bytes
+
+
+def load(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
+    """In the forward pass v comes one step late, as it is used, and the step that says DONE is loaded as any other."""
+    planned, landed = Cursor(shared.planned), Cursor(shared.landed)
+    own, first, second = (Cursor(ring, writes=True) for ring in (shared.own, *shared.walked))
+    late = Var(array(map(Int32, Step(0, nowhere(work), 0, 0))))
+
+    def fill(stage: Stage, at: Item | Step, parts: Sequence[tuple[Tile, Value, Value]], dirty: Value) -> None:
+        """Unused storage may hold NaN, which a weight of 0 would not hide. So a dirty tile is cleaned first."""
+        with_stats = c.stats_bytes * (stage.ring is shared.walked[0])
+        barrier = stage.full if dirty is None else select(dirty, Stage(shared.landed, 0).full, stage.full)
+        if stage.ring.note_size:
+            hw.store(stage.note, at, only_if=hw.elected())
+        hw.arrive(barrier, sum(tile.size for tile, _, _ in parts) + with_stats)
+        with when(hw.elected()):
+            for tile, address, descriptor in parts:
+                for panel, corner in _panels(tile, address, at):
+                    hw.copy_in(panel, descriptor, corner, barrier)
+            if with_stats:
+                corner = [at.token * c.fold, Int32(0), divide(at.head, c.fold)[0], at.slot]
+                hw.copy_in(stats_address(shared, stage, c), maps.stats, corner, barrier)
+        if dirty is not None:
+            with when(dirty):
+                landed.take()
+                _clean(parts, at, c.graphs.own if isinstance(at, Item) else c.graphs.other, work, c)
+                hw.arrive(stage.full)
+
+    def dirty(step: Step, flag: int, matters: bool) -> Value:
+        return step.has(flag) if matters and c.graphs.has_unused else None
+
+    with repeat() as again:
+        note = planned.take()
+        step, item = Step(*hw.load(note.note, Int32, 4)), Item(*hw.load(note.note, Int32, 4, 16))
+        with when(step.has(OPENS)):
+            stage = own.take()
+            parts = list(zip(c.own, own_addresses(stage, c), maps.own, strict=True))
+            fill(stage, item, parts, dirty(step, OWN_DIRTY, not c.forward))
+        with when(c.forward or step.flags & DONE == 0):
+            stage = first.take()
+            fill(stage, step, [(c.walked[0], stage.data, maps.walked[0])], dirty(step, DIRTY, not c.forward))
+            stage, at = second.take(), Step(*late.get()) if c.forward else step
+            fill(stage, at, [(c.walked[1], stage.data, maps.walked[1])], dirty(at, DIRTY, True))
+        late.set(array(step))
+        hw.arrive(note.empty)
+        again(step.flags & DONE == 0)
+
+
+def store(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
+    """The results of each split have slots of their own."""
+    cursor = Cursor(shared.own)
+    with repeat() as again:
+        phase, stage = cursor.phase.get(), cursor.take()
+        item = Item(*hw.load(stage.note, Int32, 4))
+        with when(item.split >= 0):
+            hw.wait(stage.ready, phase)
+            with when(hw.elected()):
+                for tile, address, descriptor in zip(c.results, own_addresses(stage, c), maps.results, strict=False):
+                    for panel, corner in _panels(tile, address, item):
+                        hw.copy_out(panel, descriptor, corner)
+                hw.wait_until_copied_out()
+            hw.arrive(stage.empty)
+        again(item.split >= 0)
+
+
+def _panels(tile: Tile, address: Value, at: Item | Step) -> list[tuple[Value, list[Value]]]:
+    return [
+        (address + n * tile.panel_bytes, [Int32(n * tile.panel), at.head, at.token, at.slot])
+        for n in range(tile.panels)
+    ]
+
+
+def _clean(parts: Sequence[tuple[Tile, Value, Value]], at: Item | Step, side: str, work: Work, c: Static) -> None:
+    """Zeroes the rows that lie outside every sequence."""
+    shape = parts[0][0]
+    with count(hw.lane(), shape.rows, 32) as row:
+        token = at.token + divide(row, shape.fold)[0]
+        with when(scope_of(work.data, c.graphs, side, at.slot, token)(~valid(side))):
+            with count(0, shape.row_bytes, 16) as chunk:
+                within = row * shape.row_bytes + ((chunk + 16 * row) & shape.row_bytes - 1)  # spread over the banks
+                for tile, address, _ in parts:
+                    for panel, _ in _panels(tile, address, at):
+                        hw.store(panel + within, [Int32(0)] * 4)
+    hw.publish()

@@ -1,0 +1,137 @@
+"""Maps a problem and a configuration to launches. It knows no framework."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from attnhub.backends.cute.arguments import Maps, Order, Planes, Residuals, Work
+from attnhub.backends.cute.operands import Large, Operands
+from attnhub.backends.cute.schedule import BackwardConfig, schedule, static_for
+from attnhub.backends.cute.static import ROW_BLOCK, SURVEYED, Config, Static
+from attnhub.frameworks.cute import Box, Buffer, Kernel, Launch, Program, TensorMap, Wide
+from attnhub.plugin import Problem
+
+_SMALL = 256  # threads in a block of the kernels that only stream through memory
+
+
+def forward_program(p: Problem, config: Config) -> Program:
+    x = Operands(p)
+    out, lse = x.contiguous(p.out.shape, p.out_dtype), x.per_row() if "lse" in p.features else None
+    walker = _Walker(x, ("out",), config)
+    launch = walker.launch("forward:forward", walker.maps([x.q], [x.k, x.v], [out]), lse)
+    return Program(x.inputs, [_survey([walker]), launch], [out.buffer, lse and lse.address])
+
+
+def backward_program(p: Problem, config: BackwardConfig) -> Program:
+    assert p.dout is not None
+    x = Operands(p)
+    out, lse, dout, dlse = x.contiguous(p.out.shape, p.dtype), x.per_row(), x.given(p.dout), x.per_row()
+    made = {name: x.contiguous(info.shape, p.dtype) for name, info in (("dq", p.q), ("dk", p.k), ("dv", p.v))}
+    walkers = [_Walker(x, *kernel) for kernel in config.kernels]
+    c = walkers[0].static
+    overhang = c.config.step * c.adds_dq  # A step adds all of its rows, if only zeros.
+    planes = Planes(p.hq // c.fold, _ceil(p.sq * c.fold, ROW_BLOCK) * ROW_BLOCK + overhang, p.sq)
+    stats = Buffer((x.slots, planes.folds, 2, planes.rows), "float32")
+    given = Residuals(out.tokens, dout.tokens, lse, dlse if "lse_gradient" in p.features else None, stats)
+
+    launches, sums = [_survey(walkers)], None
+    if c.adds_dq:
+        sums = Buffer((x.slots, planes.folds, _ceil(p.d, 16), planes.rows, 16), "float32")
+        blocks = x.slots * planes.folds * _ceil(planes.rows, _SMALL // 4)
+        launches.append(_launch("stats:prepare", c, blocks, (given, planes, sums, x.data)))
+    else:
+        queries = walkers.pop(0)
+        maps = queries.maps([x.q, dout], [x.k, x.v], [made["dq"]])
+        launches.append(queries.launch("backward:query_gradients", maps, given, planes))
+    for keys in walkers:
+        launches += _key_gradients(x, keys, dout, made, stats, sums, planes)
+    if sums is not None:
+        blocks = x.slots * planes.folds * _ceil(planes.rows // ROW_BLOCK * 4 * _ceil(p.d, 16), _SMALL)
+        launches.append(_launch("sums:round_dq", c, blocks, (sums, planes, made["dq"].tokens, p.scale)))
+
+    dsinks = None
+    if p.slots.sinks is not None:
+        dsinks = Buffer((p.hq,), p.arrays[p.slots.sinks].dtype)
+        launches.append(_launch("sums:sink_gradients", c, p.hq, (stats, planes, x.slots, dsinks, x.data), 1024, 128))
+    inputs = [*x.inputs, out.buffer, lse.address, dout.buffer, dlse.address]
+    return Program(inputs, launches, [*(each.buffer for each in made.values()), dsinks])
+
+
+def _key_gradients(
+    x: Operands, keys: _Walker, dout: Large, made: dict[str, Large], stats: Buffer, dq: Buffer | None, planes: Planes
+) -> list[Launch]:
+    c = keys.static
+    totals = [made[name] for name in c.makes if name != "dq"]
+    parts = [x.contiguous(total.buffer.shape, c.dtype, keys.splits) if c.direct else total for total in totals]
+    strides = tuple(Wide(4 * planes.rows * count) for count in (1, 2, 2 * planes.folds))
+    stats_map = TensorMap(stats, stats.shape[::-1], strides, Box("float32", (c.config.step, 2, 1, 1), 0))
+    maps = keys.maps([x.k, x.v], [x.q, dout], parts)._replace(stats=stats_map)
+    launches = [keys.launch("backward:key_gradients", maps, dq, planes)]
+    for part, total in zip(parts, totals, strict=True):
+        if part is not total:
+            quads = math.prod(total.buffer.shape) // 4
+            args = (part.buffer, total.buffer, keys.splits, Wide(quads))
+            launches.append(_launch("sums:add_splits", c.dtype, _ceil(quads, _SMALL), args))
+    return launches
+
+
+class _Walker:
+    """Lays out one kernel's work: its items, their order, and the tables that `survey` fills for it."""
+
+    def __init__(self, x: Operands, makes: tuple[str, ...], config: Config) -> None:
+        p = x.problem
+        found = schedule(p, static_for(p, makes, config))
+        self._x, self.splits = x, found.splits
+        self.static = c = static_for(p, makes, config, split=self.splits > 1)
+        graphs, step = c.graphs, c.walked[0].tokens
+        own, other, heads = (p.sk, p.sq, p.hk) if graphs.own_keys else (p.sq, p.sk, p.hq // c.fold)
+        alignment = step if self.splits > 1 else _ceil(ROW_BLOCK, c.fold) if graphs.own_keys else 1
+        tiles, planes = _ceil(own, c.own[0].tokens), self.splits * x.slots * heads
+        share = _ceil(other, step * self.splits) * step
+        order = Order(tiles, heads, x.slots, planes, min(found.together, planes), share, alignment)
+
+        reads, groups = graphs.extremes_read, _ceil(other, SURVEYED)
+        tables = (x.slots if "b" in reads else 1) * (p.hq // c.fold if "h" in reads else 1)
+        extremes = Buffer((tables, len(graphs.other_terms), 33 * groups, 4), "int32") if graphs.other_terms else None
+        rows = Buffer((own, 4), "int32") if graphs.packed else None
+        self.work = Work(x.data, own, other, p.group, order, Buffer((1,), "int32"), rows, extremes)
+        self.extremes_blocks = tables * groups if extremes else 0
+        self.survey_blocks = max(self.extremes_blocks, _ceil(own, SURVEYED) if rows else 1)
+
+    def maps(self, own: Sequence[Large], walked: Sequence[Large], results: Sequence[Large]) -> Maps:
+        c = self.static
+        own_maps, walked_maps, result_maps = (
+            tuple(map(Large.map, *pair)) for pair in ((own, c.own), (walked, c.walked), (results, c.results))
+        )
+        return Maps(own_maps, walked_maps, None, tuple(x.tokens for x in results) if c.direct else result_maps)
+
+    def launch(self, function: str, *args: Any) -> Launch:
+        x, c, order = self._x, self.static, self.work.order
+        blocks = min(order.tiles * order.planes, x.problem.device.cores * c.config.resident)
+        return _launch(
+            function, c, blocks, (*args, x.factors, self.work), c.config.threads, c.shared_bytes, c.config.resident
+        )
+
+
+def _survey(walkers: Sequence[_Walker]) -> Launch:
+    args = tuple(x.work for x in walkers), tuple(x.extremes_blocks for x in walkers)
+    static = tuple(x.static.graphs for x in walkers), walkers[0].static.fold
+    return _launch("survey:survey", static, max(x.survey_blocks for x in walkers), args, SURVEYED, 512)
+
+
+def _launch(
+    function: str,
+    static: Hashable,
+    blocks: int,
+    args: tuple[Any, ...],
+    threads: int = _SMALL,
+    shared: int = 0,
+    resident: int = 1,
+) -> Launch:
+    return Launch(Kernel(f"{__package__}.kernels.{function}", static, threads, shared, resident), blocks, args)
+
+
+def _ceil(n: int, by: int) -> int:
+    return (n + by - 1) // by

@@ -1,0 +1,59 @@
+"""A problem's arrays and numbers, as the kernels' arguments."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from attnhub.backends.common import by_slot_token_head, check_rows, factors_of, in_splits, slots_of
+from attnhub.backends.cute.arguments import Data, Tokens
+from attnhub.backends.cute.static import Tile
+from attnhub.frameworks.cute import Box, Buffer, TensorMap, Wide
+from attnhub.plugin import ITEM_SIZES, ArrayInfo, Problem
+
+
+class Large(NamedTuple):
+    """An array that is laid out as q is."""
+
+    buffer: Buffer
+    shape: tuple[int, ...]  # slots, tokens, heads
+    tokens: Tokens
+
+    def map(self, tile: Tile) -> TensorMap:
+        box = Box(self.buffer.dtype, (tile.panel, tile.fold, tile.tokens, 1), tile.row_bytes)
+        return TensorMap(self.buffer, (tile.width, *self.shape[::-1]), self.tokens[:0:-1], box)
+
+
+class Operands:
+    def __init__(self, problem: Problem) -> None:
+        check_rows(problem, "cute")
+        self.problem, self.slots, self.factors = problem, slots_of(problem), factors_of(problem)[1]
+        self.q, self.k, self.v = map(self.given, (problem.q, problem.k, problem.v))
+        self.arrays = [Buffer(info.shape, info.dtype) for info in problem.arrays]
+        strided = ((x, *_in_bytes(info.strides, x)) for x, info in zip(self.arrays, problem.arrays, strict=True))
+        self.data = Data(problem.numbers, tuple(strided), problem.b)
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        return [self.q.buffer, self.k.buffer, self.v.buffer, *self.arrays]
+
+    def given(self, info: ArrayInfo) -> Large:
+        return self._large(Buffer(info.shape, info.dtype), in_splits(info))
+
+    def contiguous(self, shape: tuple[int, ...], dtype: str, splits: int = 1) -> Large:
+        """With splits, that many in a row, in float32."""
+        buffer = Buffer(shape, dtype) if splits == 1 else Buffer((splits, *shape), "float32")
+        return self._large(buffer, ArrayInfo.contiguous((splits, *shape), buffer.dtype))
+
+    def per_row(self) -> Tokens:
+        """Laid out as lse is."""
+        p = self.problem
+        buffer = Buffer(p.lse.shape, "float32")
+        return Tokens(buffer, *_in_bytes((p.hq * p.sq, 1, p.sq), buffer))
+
+    def _large(self, buffer: Buffer, info: ArrayInfo) -> Large:
+        shape, strides = (by_slot_token_head(self.problem, x) for x in (info.shape, info.strides))
+        return Large(buffer, tuple(shape), Tokens(buffer, *_in_bytes(strides, buffer)))
+
+
+def _in_bytes(strides: tuple[int, ...] | list[int], buffer: Buffer) -> list[Wide]:
+    return [Wide(stride * ITEM_SIZES[buffer.dtype]) for stride in strides]

@@ -1,0 +1,236 @@
+"""The kernels' compile-time arguments. Lengths, batch sizes and the spec's numbers are never among them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+from attnhub.backends.common import Shape
+from attnhub.plugin import Expr, Sequences, derivative, expr, key_ranges, query_ranges, tile_intervals
+
+GROUP = 128  # threads in a warpgroup
+GRANULE = 32  # tokens that share an entry of the table of extremes
+SURVEYED = 32 * GRANULE  # and tokens that share an entry of its second level
+ROW_BLOCK = 8  # query rows, to a multiple of which the stats and the float32 dq are padded
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    groups: int  # consumer warpgroups, which own 64 rows each
+    step: int  # the other side's rows in one step
+    stages: int  # of those
+    own_stages: int
+    resident: int = 1  # blocks on one multiprocessor
+    turns: bool = True  # the groups take turns at the tensor cores
+    held: bool = False  # the owned operands are kept in registers
+    producer_registers: int = 40
+
+    def __str__(self) -> str:
+        marks = f"x{self.resident}" * (self.resident > 1) + "t" * self.turns + "h" * self.held
+        return f"{self.rows}x{self.step}s{self.own_stages}{self.stages}r{self.producer_registers}{marks}"
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.groups
+
+    @property
+    def threads(self) -> int:
+        return GROUP * (self.groups + 1)
+
+    @property
+    def consumer_registers(self) -> int:
+        at_launch = min(65536 // (self.threads * self.resident) // 8 * 8, 248)
+        return min((at_launch * (self.groups + 1) - self.producer_registers) // self.groups // 8 * 8, 248)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """16-bit rows in shared memory, in swizzled panels of 16, 32 or 64 columns. A token has `fold` rows, one a head."""
+
+    rows: int
+    width: int
+    panel: int
+    fold: int = 1
+
+    @property
+    def tokens(self) -> int:
+        return self.rows // self.fold
+
+    @property
+    def panels(self) -> int:
+        return -(-self.width // self.panel)
+
+    @property
+    def row_bytes(self) -> int:
+        return 2 * self.panel
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    @property
+    def size(self) -> int:
+        return self.panels * self.panel_bytes
+
+
+def panel_for(*widths: int) -> int:
+    """The wider, unless it would waste memory."""
+    return 64 if all(-(-width // 32) % 2 == 0 for width in widths) else 32
+
+
+class Stored(NamedTuple):
+    """How one of the spec's arrays is read."""
+
+    dtype: str
+    dense: bool  # its last stride is 1
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Graphs:
+    """A call's expressions, for a kernel that owns queries or else keys. Other sides' ranges are in tokens."""
+
+    own_keys: bool
+    packed: bool
+    lengths: bool
+    arrays: tuple[Stored, ...]
+    sequences: Sequences
+    start: Expr
+    stop: Expr
+    rest: Expr | None  # of the mask, beyond that range
+    own_terms: tuple[Expr, ...]  # See `Intervals`.
+    other_terms: tuple[Expr, ...]
+    some: Expr
+    every: Expr
+    score: Expr | None
+    slope: Expr  # of the score
+    kept: Expr | None  # by dropout
+    sink: Expr | None
+
+    @staticmethod
+    @functools.lru_cache(maxsize=256)
+    def of(
+        own_keys: bool,
+        packed: bool,
+        lengths: bool,
+        arrays: tuple[Stored, ...],
+        sequences: Sequences,
+        mask: Expr | None,
+        score: Expr | None,
+        kept: Expr | None,
+        sinks: int | None,
+    ) -> Graphs:
+        ranges = query_ranges(mask) if own_keys else key_ranges(mask)
+        queries, keys, some, every = tile_intervals(expr.TRUE if ranges.rest is None else ranges.rest)
+        own, other = (keys, queries) if own_keys else (queries, keys)
+        slope = expr.ONE if score is None else derivative(score)
+        scoring = (score, slope, kept, None if sinks is None else expr.node("load", "float", sinks, expr.h))
+        return Graphs(own_keys, packed, lengths, arrays, sequences, *ranges, own, other, some, every, *scoring)
+
+    @property
+    def own(self) -> str:
+        return "kv" if self.own_keys else "q"
+
+    @property
+    def other(self) -> str:
+        return "q" if self.own_keys else "kv"
+
+    @property
+    def has_unused(self) -> bool:
+        """Some storage may lie outside every sequence, and hold anything."""
+        return self.packed or self.lengths
+
+    @functools.cached_property
+    def extremes_read(self) -> frozenset[str]:
+        """There is a table of extremes for each slot only if this has b, and for each fold of heads only if h."""
+        return frozenset().union(*(part.reads for part in (*self.other_terms, *self.sequences[:4])))
+
+    def __repr__(self) -> str:
+        """In full, which an expression's own is not."""
+
+        def flat(x: object) -> object:
+            return x.__reduce__()[1] if isinstance(x, Expr) else [*map(flat, x)] if isinstance(x, tuple) else x
+
+        return repr([flat(getattr(self, field.name)) for field in dataclasses.fields(self)])
+
+
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """For a kernel that walks. It `makes` some of "out", "dq", "dk" and "dv"."""
+
+    makes: tuple[str, ...]
+    config: Config
+    graphs: Graphs
+    dtype: str
+    d: int
+    d_v: int
+    fold: int  # query heads in one tile
+    shape: Shape  # of a product
+    direct: str | None  # the results' dtype, if they go from registers to memory and not through the owned stage
+
+    @property
+    def natural(self) -> bool:
+        """Levels, such as a row's max, are in natural units and not in base 2. See `softmax.py`."""
+        return self.graphs.score is not None
+
+    @property
+    def forward(self) -> bool:
+        return "out" in self.makes
+
+    @property
+    def adds_dq(self) -> bool:
+        """The block owns keys, and adds their share of dq to a float32 buffer."""
+        return self.graphs.own_keys and "dq" in self.makes
+
+    @property
+    def own(self) -> tuple[Tile, ...]:
+        """q and dout, or k and v, as far as they are needed."""
+        widths = (self.d,) if self.makes in (("out",), ("dv",)) else (self.d, self.d_v)
+        return self._tiles(self.config.rows, widths, queries=not self.graphs.own_keys)
+
+    @property
+    def walked(self) -> tuple[Tile, ...]:
+        return self._tiles(self.config.step, (self.d, self.d_v), queries=self.graphs.own_keys)
+
+    @property
+    def results(self) -> tuple[Tile, ...]:
+        """Each takes the place of one of `own` on its way out."""
+        made = self.makes[self.adds_dq :]
+        widths = [self.d if name in ("dq", "dk") else self.d_v for name in made]
+        return self._tiles(self.config.rows, tuple(widths), queries=not self.graphs.own_keys)
+
+    @property
+    def own_sizes(self) -> list[int]:
+        staged = () if self.direct else self.results
+        return [max(x.size for x in (tile, *staged[n : n + 1])) for n, tile in enumerate(self.own)]
+
+    @property
+    def stats_bytes(self) -> int:
+        """A step's levels and deltas."""
+        return 8 * self.config.step * self.graphs.own_keys
+
+    @property
+    def exchanged(self) -> Tile:
+        """ds, with keys as rows, which the groups hand each other for dq. There are two."""
+        return Tile(self.config.rows * self.adds_dq, self.config.step, math.gcd(self.config.step // self.dq_parts, 64))
+
+    @property
+    def dq_bytes(self) -> int:
+        """A warp's share of a step's dq: 16 columns in float32."""
+        return 64 * self.config.step // self.dq_parts * self.adds_dq
+
+    @property
+    def dq_parts(self) -> int:
+        """The groups share dq by 64 of its columns each where that is even. Otherwise they cut its rows in so many."""
+        return 1 if -(-self.d // 64) % self.config.groups == 0 else self.config.groups
+
+    @property
+    def shared_bytes(self) -> int:
+        """With the barriers and notes: 48 bytes for each owned stage, 64 for each walked one, and 544 besides."""
+        config, step = self.config, sum(tile.size for tile in self.walked) + self.stats_bytes
+        staged = config.own_stages * (sum(self.own_sizes) + 48) + config.stages * (step + 64)
+        return staged + 2 * self.exchanged.size + 4 * config.groups * self.dq_bytes + 544
+
+    def _tiles(self, rows: int, widths: tuple[int, ...], *, queries: bool) -> tuple[Tile, ...]:
+        return tuple(Tile(rows, width, panel_for(self.d, self.d_v), self.fold if queries else 1) for width in widths)
