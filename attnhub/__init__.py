@@ -8,6 +8,7 @@ from attnhub.dispatch.naming import use
 from attnhub.dispatch.registry import backends, hookimpl
 from attnhub.errors import SpecError, UnsupportedError
 from attnhub.frameworks.pytrees import register_on_import as _register_pytrees
+from attnhub.merging import merge
 from attnhub.spec.dropout import Dropout
 from attnhub.spec.layouts import Dense, Packed
 from attnhub.spec.spec import Spec
@@ -26,6 +27,7 @@ __all__ = [
     "hookimpl",
     "integrations",
     "masks",
+    "merge",
     "ops",
     "scores",
     "tune",

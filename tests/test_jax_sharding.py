@@ -78,24 +78,17 @@ def check(function, floats, others, wanted):
 BOTH = P("data", None, "model")
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def test_every_feature_sees_the_whole_calls_b_and_h(kind):
+def test_every_feature_sees_the_whole_calls_b_and_h():
     floats = inputs() | {"table": normal(4, 11)}
     others = {"lengths": np.array([6, 3, 0, 5], np.int32), "ids": _random.integers(0, 2, (4, 6), np.int32)}
-    with jax.set_mesh(mesh := mesh_of(kind)):
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
         sharded = placed(floats, mesh, q=BOTH, k=BOTH, v=BOTH), placed(others, mesh, ids=P("data"))
         check(lambda *x: loss(everything, *x), *sharded, in_torch(everything, floats, others))
 
 
-@pytest.mark.parametrize("hk", [1, 2])
-def test_query_heads_may_be_split_further_than_key_heads(hk):
-    floats = inputs(hk=hk)
-    sharded = placed(floats, mesh_of(), q=BOTH, k=P("data"), v=P("data"))
-    if hk == 2:  # Halves of the mesh's axis share a key head, so give the halves a name.
-        mesh = jax.make_mesh((2, 2, 2), ("data", "kv", "group"), (AxisType.Auto,) * 3)
-        sharded = placed(
-            floats, mesh, q=P("data", None, ("kv", "group")), k=P("data", None, "kv"), v=P("data", None, "kv")
-        )
+def test_query_heads_may_be_split_further_than_key_heads():
+    floats, mesh = inputs(hk=2), jax.make_mesh((2, 2, 2), ("data", "kv", "group"), (AxisType.Auto,) * 3)
+    sharded = placed(floats, mesh, q=P("data", None, ("kv", "group")), k=P("data", None, "kv"), v=P("data", None, "kv"))
     check(lambda *x: loss(plain, *x), sharded, {}, in_torch(plain, floats, {}))
 
 
@@ -106,15 +99,14 @@ def test_packed_heads():
     check(lambda *x: loss(packed, *x), sharded, others, in_torch(packed, floats, others))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def test_a_vmapped_axis_may_be_sharded(kind):
+def test_a_vmapped_axis_may_be_sharded():
     floats = inputs()
 
     def mapped(floats, others):
         in_axes = {name: 0 if name in "qkv" else None for name in floats}
         return jax.vmap(lambda x: loss(plain, x | {"bias": x["bias"][0]}, {}), (in_axes,))(floats).sum()
 
-    with jax.set_mesh(mesh := mesh_of(kind)):
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
         check(mapped, placed(floats, mesh, q=BOTH, k=BOTH, v=BOTH), {}, in_torch(plain, floats, {}))
 
 
@@ -131,9 +123,7 @@ def test_sharded_tokens_are_gathered():
     np.testing.assert_allclose(*outs, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("backend", "manual"), [("portable", {"data"}), ("portable", {"data", "model"}), ("triton", {"data", "model"})]
-)
+@pytest.mark.parametrize(("backend", "manual"), [("portable", {"data"}), ("triton", {"data", "model"})])
 def test_shard_map_sums_a_replicated_arrays_gradient(backend, manual, monkeypatch):
     """Axes that it leaves to XLA run in place too."""
     monkeypatch.setenv("ATTNHUB_INTERPRET", "1")

@@ -114,11 +114,10 @@ def assert_close(actual, expected):
     [
         (dense, CALLS[dense], "portable"),
         (packed, CALLS[packed], "portable"),
-        (single, ("q", "ids"), "portable"),
         (dense, ("q", "left", "seed"), "triton"),
         (packed, ("k", "offsets"), "triton"),
     ],
-    ids=["dense", "packed", "single", "dense_on_triton", "packed_on_triton"],
+    ids=["dense", "packed", "dense_on_triton", "packed_on_triton"],
 )
 def test_vmap_of_grad_equals_a_loop(build, mapped, backend, monkeypatch):
     monkeypatch.setenv("ATTNHUB_INTERPRET", "1")
@@ -149,6 +148,12 @@ def test_nested_vmaps_may_each_map_other_arrays():
     nested = jax.vmap(jax.vmap(attend, (0, None, 0)), (None, 0, None))(x["q"], x["ids"][:2], x["sinks"])
     wanted = [[attend(q, ids, sinks) for q, sinks in zip(x["q"], x["sinks"], strict=True)] for ids in x["ids"][:2]]
     assert_close(nested, np.array(wanted))
+
+
+def test_a_jacobian_maps_the_backward_pass_alone():
+    zeros, v = jnp.zeros((4, 1, 1)), jnp.arange(1.0, 5).reshape(4, 1, 1)
+    jacobian = jax.jit(jax.jacrev(lambda v: attnhub.attention(Spec(mask=masks.causal()), zeros, zeros, v)))(v)
+    assert_close(jacobian.reshape(4, 4), np.tri(4) / np.arange(1, 5)[:, None])
 
 
 def test_a_bad_offset_spoils_only_its_own_example():

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from attnhub.dispatch.call import bind_backward, bind_forward
+from attnhub.merging import merge
 from attnhub.spec.folding import fold
 from attnhub.spec.problem import Device, Problem
 from attnhub.spec.record import Array
@@ -137,9 +138,9 @@ def _per_head(p: Problem, sinks: Array) -> Array:
 
 
 def _with_sinks(p: Problem, sinks: Array, valid: Array, out: Array, lse: Array) -> list[Array]:
-    total = jnp.where(valid, jnp.logaddexp(lse, _per_head(p, sinks)), lse)
-    share = jnp.where(lse == -jnp.inf, 0, jnp.exp(lse - total))
-    return [(out * (share if p.layout == "bhsd" else share.swapaxes(-1, -2))[..., None]).astype(out.dtype), total]
+    """A sink is a key whose value is 0."""
+    lses = lse, jnp.where(valid, _per_head(p, sinks), -jnp.inf)
+    return list(merge((out, jnp.zeros_like(out)), lses, layout="bhsd" if p.layout == "bhsd" else "bshd"))
 
 
 def _sink_gradients(p: Problem, sinks: Array, out: Array, lse: Array, dout: Array, dlse: Array = 0) -> Array:

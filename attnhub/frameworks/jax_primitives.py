@@ -31,12 +31,16 @@ _tangent = Primitive("attnhub_tangent")
 
 
 def run(step: Pass, *operands: Array) -> list[Array]:
-    """Under shard_map, making the operands vary alike makes JAX sum a replicated one's gradient over the shards."""
-    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
-    every = frozenset().union(*varying)
-    alike = [jax.lax.pcast(x, tuple(every - own), to="varying") for x, own in zip(operands, varying, strict=True)]
-    results: list[Array] = (_forward if step.problem.which == "forward" else _backward).bind(*alike, step=step)
+    primitive = _forward if step.problem.which == "forward" else _backward
+    results: list[Array] = primitive.bind(*varying_alike(operands), step=step)
     return results
+
+
+def varying_alike(arrays: Sequence[Array]) -> list[Array]:
+    """Under shard_map, this makes JAX sum a replicated array's gradient over the shards that read it."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    every = frozenset().union(*varying)
+    return [jax.lax.pcast(x, tuple(every - own), to="varying") for x, own in zip(arrays, varying, strict=True)]
 
 
 def _types(*operands: Any, step: Pass, **params: Any) -> list[Any]:

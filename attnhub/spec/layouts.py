@@ -54,3 +54,8 @@ class Packed(Record):
             arguments.optional_array("lengths", lengths),
             arguments.optional_array("kv_lengths", kv_lengths),
         )
+
+
+def is_bhsd(layout: str | Dense | Packed) -> bool:
+    """Whether heads come ahead of tokens, as they do in lse."""
+    return layout.order == "bhsd" if isinstance(layout, Dense) else isinstance(layout, str) and layout == "bhsd"

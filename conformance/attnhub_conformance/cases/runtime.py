@@ -68,7 +68,7 @@ _SURROUNDINGS = (
     ),
     Case("runtime.without_jit", (_SMALL,), "eager", frameworks=("jax",)),
     Case("runtime.spec_as_an_argument_of_jit", (_RAGGED,), "spec_argument", frameworks=("jax",)),
-    Case("runtime.vmap", (_RAMP, _WHOLE_TILES), "vmap", frameworks=("jax",)),
+    Case("runtime.vmap", (_RAMP, _WHOLE_TILES), "vmap", core=0, frameworks=("jax",)),
     Case("runtime.vmap_with_sinks_and_lengths", (_RAGGED.but(sinks=sinks(1)),), "vmap", core=0, frameworks=("jax",)),
     Case("runtime.vmap_of_packed_sequences", (_PACKED.but(lengths=(5, 17, 9)),), "vmap", core=0, frameworks=("jax",)),
     Case("runtime.scan_and_remat", (_SMALL, _WHOLE_TILES), "scan", core=0, frameworks=("jax",)),
