@@ -1,5 +1,8 @@
 """attention among JAX's transformations."""
 
+import os
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +12,7 @@ from jax.experimental import io_callback
 
 import attnhub
 from attnhub import Dense, Spec, SpecError, UnsupportedError, masks
+from attnhub.frameworks.triton import from_jax
 from attnhub.spec.problem import Device
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -175,3 +179,12 @@ def test_a_backend_may_have_ordered_callbacks(monkeypatch):
 
     monkeypatch.setattr("attnhub.frameworks.jax_passes.bind_forward", lambda *_, **__: forward)
     assert_close(attnhub.attention(Spec(scale=0.123), Q, K, V), -Q)
+
+
+def test_importing_jax_triton_leaves_triton_its_cache(monkeypatch, tmp_path):
+    (tmp_path / "jax_triton.py").write_text("import os; os.environ['TRITON_CACHE_DIR'] = ''")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("TRITON_CACHE_DIR", "kept")
+    monkeypatch.delitem(sys.modules, "jax_triton", raising=False)
+    assert from_jax._jax_triton() is sys.modules.pop("jax_triton")
+    assert os.environ["TRITON_CACHE_DIR"] == "kept"

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +16,8 @@ from attnhub.frameworks.triton.entry import Entry, entries
 from attnhub.frameworks.triton.program import Program
 from attnhub.spec.problem import Device
 from attnhub.spec.record import Array
+
+_CACHE = "TRITON_CACHE_DIR"
 
 
 def bind(program: Program, device: Device) -> Callable[[Sequence[Array]], list[Array | None]]:
@@ -31,11 +36,21 @@ def bind(program: Program, device: Device) -> Callable[[Sequence[Array]], list[A
     return run
 
 
-def _launch(step: Entry, reads: list[Array], shapes: list[jax.ShapeDtypeStruct]) -> Sequence[Array]:
-    import jax_triton  # It does not import without JAX's GPU plugin.
+def _jax_triton() -> Any:
+    """It does not import without JAX's GPU plugin. Importing 0.3.1 leaves torch's Triton with no cache folder."""
+    before = os.environ.get(_CACHE)
+    try:
+        return importlib.import_module("jax_triton")
+    finally:
+        if before is None:
+            os.environ.pop(_CACHE, None)
+        else:
+            os.environ[_CACHE] = before
 
+
+def _launch(step: Entry, reads: list[Array], shapes: list[jax.ShapeDtypeStruct]) -> Sequence[Array]:
     launch = step.launch
-    written: Sequence[Array] = jax_triton.triton_call(
+    written: Sequence[Array] = _jax_triton().triton_call(
         *reads,
         *[np.float32(x) if type(x) is float else x for x in step.scalars],
         kernel=step.function,
