@@ -11,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from attnhub.frameworks.triton.entry import Entry
+from attnhub.frameworks.triton.program import Launch
 from attnhub.spec.problem import Device
 
 _kernels: dict[Hashable, Any] = {}
@@ -28,16 +29,18 @@ def compile_all(
     return [_kernels[key] for key in keys]
 
 
-def _compile(entry: Entry, device: Device) -> Any:
-    launch = entry.launch
-    signature = dict(zip(entry.function.arg_names, (*entry.types, "constexpr"), strict=True))
-    attributes = {(n,): [["tt.divisibility", 16]] for n in entry.aligned}
+def options_of(launch: Launch, device: Device) -> dict[str, Any]:
     # The softmax counts on fused multiply-adds, which Triton 3.10 no longer makes by default.
     options = {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True}
+    return options | ({"maxnreg": launch.registers} if launch.registers and device.platform == "cuda" else {})
+
+
+def _compile(entry: Entry, device: Device) -> Any:
+    signature = dict(zip(entry.function.arg_names, (*entry.types, "constexpr"), strict=True))
+    attributes = {(n,): [["tt.divisibility", 16]] for n in entry.aligned}
     if device.platform == "cuda":
         target = GPUTarget("cuda", int(device.arch.removeprefix("sm")), 32)
-        options |= {"maxnreg": launch.registers} if launch.registers else {}
     else:
         target = GPUTarget("hip", device.arch, 64 if device.arch.startswith("gfx9") else 32)
     source = ASTSource(entry.function, signature, {"static": entry.static}, attributes)
-    return triton.compile(source, target=target, options=options)
+    return triton.compile(source, target=target, options=options_of(entry.launch, device))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import jax
 import numpy as np
 
 from attnhub.frameworks.triton import triton_private
+from attnhub.frameworks.triton.compiler import options_of
 from attnhub.frameworks.triton.entry import Entry, entries
 from attnhub.frameworks.triton.program import Program
 from attnhub.spec.problem import Device
@@ -22,7 +24,7 @@ _CACHE = "TRITON_CACHE_DIR"
 
 def bind(program: Program, device: Device) -> Callable[[Sequence[Array]], list[Array | None]]:
     steps = entries(program)
-    launch = _interpret if device.platform == "cpu" else _launch
+    launch = _interpret if device.platform == "cpu" else functools.partial(_launch, device)
 
     def run(inputs: Sequence[Array]) -> list[Array | None]:
         arrays = dict(zip(program.inputs, inputs, strict=True))
@@ -48,18 +50,20 @@ def _jax_triton() -> Any:
             os.environ[_CACHE] = before
 
 
-def _launch(step: Entry, reads: list[Array], shapes: list[jax.ShapeDtypeStruct]) -> Sequence[Array]:
-    launch = step.launch
-    written: Sequence[Array] = _jax_triton().triton_call(
+def _launch(device: Device, step: Entry, reads: list[Array], shapes: list[jax.ShapeDtypeStruct]) -> Sequence[Array]:
+    call, options = _jax_triton().triton_call, options_of(step.launch, device)
+    if "backend_options" in inspect.signature(call).parameters:
+        options = {"out_type": shapes, "backend_options": options}
+    else:  # 0.3.1 has no way to cap registers.
+        options = {"out_shape": shapes} | {name: value for name, value in options.items() if name != "maxnreg"}
+    written: Sequence[Array] = call(
         *reads,
         *[np.float32(x) if type(x) is float else x for x in step.scalars],
         kernel=step.function,
-        out_shape=shapes,
-        grid=(launch.programs,),
-        num_warps=launch.warps,
-        num_stages=launch.stages,
+        grid=(step.launch.programs,),
         zeroed_outputs=tuple(n for n, buffer in enumerate(step.writes) if buffer.zeroed),
         static=step.static,
+        **options,
     )
     return written
 

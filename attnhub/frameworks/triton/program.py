@@ -37,7 +37,7 @@ class Launch(NamedTuple):
     static: Hashable
     warps: int = 4
     stages: int = 1
-    registers: int | None = None  # a cap for each thread, on NVIDIA from torch
+    registers: int | None = None  # a cap for each thread, on NVIDIA; jax-triton takes one from 0.4 on
 
 
 class Program(NamedTuple):
