@@ -42,8 +42,8 @@ def attention(spec: Spec, q: Any, k: Any, v: Any, *, return_lse: bool = False, b
     """
     if type(spec) is not Spec:
         _not_a_spec(spec)
-    framework, batch = framework_of(q), batch_of(spec, q)
-    if batch is None:
+    framework = framework_of(q)
+    if q.ndim == 4 or (batch := batch_of(spec, q)) is None:
         results = framework.attention(spec, q, k, v, bool(return_lse), named(backend), None)
     else:
         out, lse = framework.attention(*flatten_call(batch, spec, q, k, v), bool(return_lse), named(backend), batch)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from attnhub.errors import SpecError
-from attnhub.spec import expr
+from attnhub.spec import expr, noted
 from attnhub.spec.tape import kind_of, node_of, operands
 from attnhub.spec.traced import Traced
 
@@ -103,3 +103,6 @@ def to_float(x: Any) -> Traced:
 def to_int(x: Any) -> Traced:
     """Rounds towards zero, to 32 bits."""
     return Traced(expr.apply("to_int", node_of(x)) if kind_of(x) == "float" else node_of(x, "int"))
+
+
+noted.STEPS.update({name: globals()[name] for name in __all__})

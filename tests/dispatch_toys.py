@@ -14,7 +14,7 @@ from attnhub.dispatch import history, shipped, store
 from attnhub.dispatch.measurement import Measurement
 from attnhub.dispatch.profile import Profile
 from attnhub.dispatch.registry import registry
-from attnhub.frameworks import torch as from_torch
+from attnhub.frameworks import torch_eager
 from attnhub.plugin import FEATURES, Backend, Candidate, Capabilities
 
 
@@ -76,7 +76,7 @@ def new_process():
     store._load.cache_clear()
     shipped.shipped.cache_clear()
     history._seen.clear()
-    from_torch.forget()
+    torch_eager.forget()
     if from_jax := sys.modules.get("attnhub.frameworks.jax"):
         from_jax._calls.clear()
 

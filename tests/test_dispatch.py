@@ -11,7 +11,7 @@ import attnhub
 from attnhub import Spec, masks
 from attnhub.dispatch import history, measurement, shipped, store
 from attnhub.dispatch.os_private import variable_probe
-from attnhub.frameworks import torch as from_torch
+from attnhub.frameworks import torch_eager
 from attnhub.plugin import Device
 
 
@@ -150,7 +150,7 @@ def test_a_thousand_lengths_stay_on_the_first_kernels_and_caches_stay_bounded(in
     toy.forward = lambda problem, config: toy.bound.append(config) or (lambda q, *_: (q, None))
     run_lengths(random.Random(0).sample(range(1, 1001), 1000), backend="toy")
     assert set(toy.bound) == set(toy.bound[: history.FEW_SHAPES])
-    assert len(from_torch._calls) <= 512
+    assert len(torch_eager._calls) <= 512
     assert [len(seen.shapes) for seen in history._seen.values()] == [history.MANY_SHAPES]
 
 

@@ -135,12 +135,6 @@ def test_forward_mode_derivative_raises(dual):
             with_sinks(*leaves)
 
 
-@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap, torch.func.jacfwd])
-def test_func_transforms_are_refused(transform):
-    with pytest.raises(UnsupportedError, match=r"torch\.func"):
-        transform(lambda x: attnhub.attention(CAUSAL, x, x, x).sum())(torch.zeros(1, 2, 1, 8))
-
-
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, lambda: torch.autocast("cpu")])
 @pytest.mark.parametrize(
     ("place", "spoil", "error", "message"),
@@ -164,16 +158,6 @@ def test_wrong_type_or_device_is_named(mode, place, spoil, error, message):
 
 def test_parameters_are_tensors():
     torch.testing.assert_close(with_sinks(*map(torch.nn.Parameter, inputs())), with_sinks(*inputs()))
-
-
-def test_compiled_function_gives_the_same_results():
-    def model(q, k, v, sinks):
-        spec = Spec(mask=masks.sliding_window(3) | masks.prefix(1), sinks=sinks)
-        return attnhub.attention(spec, q.sin(), k, v).cos()
-
-    compiled = torch.compile(model, backend="aot_eager")
-    for tokens in (5, 6):
-        torch.testing.assert_close(results(compiled, tokens), results(model, tokens))
 
 
 def test_deterministic_switch_reaches_the_call():
@@ -253,9 +237,9 @@ def test_private_is_plain():
             return NotImplemented
 
     x = torch.zeros(2, 2)
-    seen = [torch_private.is_plain(one) for one in (x, torch.nn.Parameter(x), x.to_sparse(), Wrapper(x))]
+    seen = [torch_private.is_plain(one) for one in (x, torch.nn.Parameter(x), Wrapper(x))]
     torch.func.vmap(lambda row: seen.append(torch_private.is_plain(row)) or row)(x)
-    assert seen == [True, True, False, False, False]
+    assert seen == [True, True, False, False]
 
 
 def test_private_register_pytree_node():

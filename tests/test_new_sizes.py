@@ -13,7 +13,7 @@ from attnhub import Dense, Dropout, Packed, Spec, SpecError, UnsupportedError, m
 from attnhub.backends.triton import configs, schedule, walker
 from attnhub.dispatch import families, history
 from attnhub.frameworks import torch as from_torch
-from attnhub.frameworks import torch_key, torch_private
+from attnhub.frameworks import torch_eager, torch_key, torch_private
 from attnhub.frameworks.buffers import Buffer, Call
 from attnhub.frameworks.torch_runner import runner
 from attnhub.frameworks.triton import from_torch as triton_from_torch
@@ -47,6 +47,7 @@ def launches(monkeypatch):
         return Call(lambda *given: log.append((compiled, given)), arguments)
 
     offered = configs.candidates
+    monkeypatch.setattr(from_torch, "_needs_operator", lambda *_: False)
     monkeypatch.setattr(torch_key, "device_of", lambda _: Device("cuda", "test", "sm90", 10**9))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch, "zeros", lambda shape, dtype, device: empty(shape, "zeroed", dtype))
@@ -111,7 +112,7 @@ def test_both_passes_launch_what_a_fresh_binding_would(name, launches, bindings)
             reused[one] = found
     assert len(reused) >= 15
     for one, found in reused.items():
-        from_torch.forget()
+        torch_eager.forget()
         assert found == step(one)
 
 

@@ -151,6 +151,7 @@ def test_empty_arrays_are_valid_with_every_mask(b, sq, sk):
         "docs/transformers.md",
         "docs/jax.md",
         "docs/context-parallel.md",
+        "docs/torch.md",
         "docs/porting.md",
         "docs/flax.md",
         "docs/diffusers.md",

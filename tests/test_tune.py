@@ -12,6 +12,7 @@ from attnhub import Dense, Dropout, Packed, Spec, masks, scores
 from attnhub.dispatch import measurement, store
 from attnhub.dispatch.trial import race
 from attnhub.frameworks import torch as from_torch
+from attnhub.frameworks import torch_eager
 
 BOTH = ("forward", "backward")
 
@@ -167,7 +168,8 @@ def test_the_variable_tunes_on_first_use_and_not_for_similar_calls(install, monk
 
 def test_nothing_is_tuned_during_graph_capture(monkeypatch):
     monkeypatch.setenv("ATTNHUB_TUNE", "1")
-    monkeypatch.setattr(from_torch, "capturing", lambda device: True)
+    for module in (from_torch, torch_eager):
+        monkeypatch.setattr(module, "capturing", lambda device: True)
     attnhub.attention(Spec(), *qkv())
     with pytest.raises(attnhub.UnsupportedError, match="before the capture"):
         attnhub.tune(Spec(), *qkv())

@@ -12,7 +12,7 @@ from attnhub.dispatch.os_private import variable_probe
 from attnhub.dispatch.registry import registry
 from attnhub.errors import SpecError, UnsupportedError
 
-_in_use: contextvars.ContextVar[str | None] = contextvars.ContextVar("attnhub_backend", default=None)
+in_use: contextvars.ContextVar[str | None] = contextvars.ContextVar("attnhub_backend", default=None)
 _VARIABLE = "ATTNHUB_BACKEND"
 _variable_is_set = variable_probe(_VARIABLE)
 
@@ -21,18 +21,22 @@ _variable_is_set = variable_probe(_VARIABLE)
 def use(name: str) -> Iterator[None]:
     """Names the backend for the calls made inside, and for their backward passes. In JAX it acts while tracing."""
     find(name)
-    token = _in_use.set(name)
+    token = in_use.set(name)
     try:
         yield
     finally:
-        _in_use.reset(token)
+        in_use.reset(token)
 
 
 def named(argument: str | None) -> str | None:
     """The argument, else the innermost `use`, else ATTNHUB_BACKEND."""
     if argument is None:
-        return _in_use.get() or (os.environ.get(_VARIABLE) if _variable_is_set() else None)
+        return in_use.get() or from_variable()
     return argument if type(argument) is str else find(argument).name
+
+
+def from_variable() -> str | None:
+    return os.environ.get(_VARIABLE) if _variable_is_set() else None
 
 
 def find(name: str) -> Backend:

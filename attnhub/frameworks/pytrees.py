@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import importlib
 from types import ModuleType
+from typing import Any
 
 import wrapt
 
 from attnhub.spec.dropout import Dropout
 from attnhub.spec.layouts import Dense, Packed
 from attnhub.spec.mask import Mask, Score
-from attnhub.spec.record import rebuild
+from attnhub.spec.record import Key, admit_numbers, rebuild
 from attnhub.spec.spec import Spec
+from attnhub.spec.text import from_text, to_text
 
 _RECORDS = (Spec, Dense, Packed, Mask, Score, Dropout)
 
@@ -19,6 +21,9 @@ _RECORDS = (Spec, Dense, Packed, Mask, Score, Dropout)
 def register_on_import() -> None:
     wrapt.register_post_import_hook(_register_with_jax, "jax")
     wrapt.register_post_import_hook(_register_with_torch, "torch")
+    wrapt.register_post_import_hook(
+        lambda _: importlib.import_module("attnhub.frameworks.torch_compile"), "torch._dynamo"
+    )
 
 
 def _register_with_jax(jax: ModuleType) -> None:
@@ -26,9 +31,25 @@ def _register_with_jax(jax: ModuleType) -> None:
         jax.tree_util.register_pytree_node(cls, lambda record: (record.arrays, record.key), rebuild)
 
 
-def _register_with_torch(_: ModuleType) -> None:
+def _register_with_torch(torch: ModuleType) -> None:
     private = importlib.import_module("attnhub.frameworks.torch_private")
+    admit_numbers(torch.SymInt, torch.SymFloat)
     for cls in _RECORDS:
         private.register_pytree_node(
-            cls, lambda record: (list(record.arrays), record.key), lambda arrays, key: rebuild(key, arrays)
+            cls,
+            lambda record: (list(record.arrays), record.key),
+            lambda arrays, key: rebuild(key, arrays),
+            flatten_with_keys_fn=lambda record: (
+                [(private.SequenceKey(n), x) for n, x in enumerate(record.arrays)],
+                record.key,
+            ),
+            serialized_type_name=f"attnhub.{cls.__name__}",
+            to_dumpable_context=_dumpable,
+            from_dumpable_context=lambda parts: from_text(*parts),
         )
+
+
+def _dumpable(key: Key) -> list[Any]:
+    integers: list[int] = []
+    floats: list[float] = []
+    return [to_text(key, integers, floats), integers, floats]

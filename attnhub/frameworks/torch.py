@@ -1,4 +1,4 @@
-"""attention from torch: finds or binds the exact call, and runs it."""
+"""attention from torch. A plain call runs at once, and one that something is watching goes through an operator."""
 
 from __future__ import annotations
 
@@ -11,81 +11,86 @@ from torch.compiler import is_dynamo_compiling
 
 from attnhub.dispatch import tuning
 from attnhub.dispatch.backend import Gradients
-from attnhub.dispatch.bounded import BoundedCache
-from attnhub.dispatch.families import Bound
 from attnhub.errors import SpecError, UnsupportedError
-from attnhub.frameworks import torch_arrays
+from attnhub.frameworks import torch_arrays, torch_eager, torch_private
 from attnhub.frameworks.batch import Batch
 from attnhub.frameworks.seeds import DROPOUT, seeded
-from attnhub.frameworks.torch_arrays import Signature, autocast, autocasting, make_readable, signature
-from attnhub.frameworks.torch_call import (
-    Call,
-    Facts,
-    FirstGradients,
-    apply_attention,
-    backwards,
-    describe_forward,
-    forwards,
-    reads_contents,
-)
-from attnhub.frameworks.torch_key import Described, Key, check_inputs, key_of
-from attnhub.frameworks.torch_private import any_autocast, forward_mode
+from attnhub.frameworks.torch_arrays import autocast, check_tensors, without_autocast
+from attnhub.frameworks.torch_eager import RESIDUALS, forward
+from attnhub.frameworks.torch_key import Described, check_inputs, key_of
+from attnhub.frameworks.torch_private import any_autocast, dispatch_modes, transforming
 from attnhub.frameworks.torch_rig import TorchRig, capturing
-from attnhub.spec.check import check_residuals
 from attnhub.spec.problem import Device, Problem
-from attnhub.spec.sequences import check_contents
+from attnhub.spec.record import count_arrays
 from attnhub.spec.spec import Spec
 
-_calls: BoundedCache[Call] = BoundedCache()
-_backward_calls: BoundedCache[Call] = BoundedCache(64)
+_SINKS, _BIAS = (1 + list(Spec().fields()).index(name) for name in ("sinks", "bias"))  # places in `Spec.key`
 
 
 def attention(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None, batch: Batch) -> Any:
-    if is_dynamo_compiling():
-        return torch.compiler.disable(attention)(spec, q, k, v, lse, name, batch)  # type: ignore[no-untyped-call]
-    if any_autocast() and autocasting(q):
+    if (
+        is_dynamo_compiling()
+        or not type(q) is type(k) is type(v) is Tensor
+        or q.is_meta
+        or transforming()
+        or dispatch_modes()
+        or any_autocast()
+        or spec.key[DROPOUT] is not None
+    ):
+        return _with_care(spec, q, k, v, lse, name, batch)
+    return forward(spec, q, k, v, lse, name, batch)
+
+
+def _with_care(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None, batch: Batch) -> Any:
+    if any_autocast():
         q, k, v = autocast(q, k, v)
-        with torch.autocast(q.device.type, enabled=False):
-            return attention(spec, q, k, v, lse, name, batch)
     if spec.key[DROPOUT] is not None:
-        spec = seeded(spec, functools.partial(_seed, q.device))
-    key = key_of(spec, q, k, v, lse, name, batch)
-    call = _calls.get(key) or _calls.add(key, Call(key, *(forwards.find(key) or _bind(key, spec, q, k, v, name))))
-    copies, training, checks_contents, _ = call.facts
-    if checks_contents:
-        _check_contents(call.problem, spec)
-    if copies:
-        q, k, v = make_readable(q), make_readable(k), make_readable(v)
-    if training or forward_mode():
-        return apply_attention(call, q, k, v, *spec.arrays)
-    return call.forward(q, k, v, spec.arrays)
+        spec = seeded(spec, functools.partial(_seed, q))
+    if not _needs_operator(q, k, v):
+        return without_autocast(q, forward, spec, q, k, v, lse, name, batch)
+    from attnhub.frameworks import torch_operators  # It imports Dynamo, which takes seconds.
+
+    check_inputs(spec, q, k, v, wrapped=True)
+    inputs, site = [q, k, v, *spec.arrays], torch_operators.site_of(spec, name, batch)
+    if _distributed(q):
+        from attnhub.frameworks import torch_sharding
+
+        return [*torch_sharding.forward(inputs, lse, *site), None][:2]
+    if any([_distributed(x) for x in inputs]):  # noqa: C419
+        raise SpecError("k, v or one of the spec's arrays is a DTensor, and q is not. Make q one too.")
+    return [*torch_operators.forward(inputs, lse, site), None][:2]
 
 
-def _bind(key: Key, spec: Spec, q: Tensor, k: Tensor, v: Tensor, name: str | None) -> Bound[Facts]:
-    check_inputs(spec, q, k, v)
-    if tuning.on_first_use() and not capturing(q.device):
-        problem, facts = describe_forward(key)
-        _check_contents(problem, spec)
-        rig, slots = TorchRig(q.device), facts.differentiated
-        tuning.tune_if_new(problem, spec.arrays, name, rig, training=facts.training, differentiated=slots)
-    return forwards.bind(key, name)
+def _needs_operator(q: Tensor, *others: Any) -> bool:
+    if is_dynamo_compiling() or q.is_meta or transforming() or (dispatch_modes() and torch_private.watched()):
+        return True
+    return any(type(x) is not Tensor and isinstance(x, Tensor) and not torch_private.is_plain(x) for x in (q, *others))
+
+
+def _distributed(x: Tensor) -> bool:
+    return hasattr(x, "device_mesh")
 
 
 def backward(
     spec: Spec, q: Tensor, k: Tensor, v: Tensor, residuals: dict[str, Tensor], name: str | None, batch: Batch
 ) -> Gradients:
-    spec = seeded(spec, functools.partial(_known_seed, q.device))
+    spec = seeded(spec, functools.partial(_known_seed, q))
     q, k, v = autocast(q, k, v)
-    key = key_of(spec, q, k, v, True, name, batch)
-    if (call := _backward_calls.get(key)) is None:
-        problem, _ = _describe(spec, q, k, v, True, batch)
-        facts = Facts(False, True, reads_contents(problem), problem.differentiable)
-        call = _backward_calls.add(key, Call(key, NotImplemented, facts, problem))
-    torch_arrays.check_tensors(residuals, q.device)
-    check_residuals(call.relative, {label: Signature(*signature(x)).info for label, x in residuals.items()})
-    _check_contents(call.relative, spec)
-    tensors = (q, k, v, residuals["out"], residuals["lse"], residuals["dout"], residuals.get("dlse"), *spec.arrays)
-    dq, dk, dv, dsinks, *darrays = FirstGradients.apply(call, *tensors)  # type: ignore[no-untyped-call]
+    first, last = count_arrays(spec.key[:_SINKS]), count_arrays(spec.key[: _BIAS + 1])
+    wanted = [first <= n < last and isinstance(x, Tensor) and x.is_floating_point() for n, x in enumerate(spec.arrays)]
+    if _needs_operator(q, k, v, *residuals.values()):
+        from attnhub.frameworks import torch_operators
+
+        check_inputs(spec, q, k, v, wrapped=True)
+        check_tensors(residuals, q.device, wrapped=True)
+        inputs, site = [q, k, v, *spec.arrays], torch_operators.site_of(spec, name, batch)
+        if any([_distributed(x) for x in (*inputs, *residuals.values())]):  # noqa: C419
+            raise UnsupportedError("attention_backward takes no DTensor. Give it each rank's local tensors.")
+        found = torch_operators.backward(inputs, [*residuals.values()], wanted, site)
+    else:
+        found = torch_eager.backward(spec, [q, k, v, *map(residuals.get, RESIDUALS)], tuple(wanted), name, batch)
+    dq, dk, dv, *others = [x for x in found if x is not None]
+    dsinks, *darrays = [None, *others] if spec.key[_SINKS] is None else others
     return Gradients(dq, dk, dv, dsinks, tuple(darrays))
 
 
@@ -96,19 +101,13 @@ def tune(
     problem, _ = _describe(spec, q, k, v, lse, batch)
     if capturing(q.device):
         raise UnsupportedError("tune waits for the GPU, which a CUDA graph cannot capture. Call it before the capture.")
-    _check_contents(problem, spec)
+    torch_eager.check_spec_contents(problem, spec)
     try:
         tuning.tune(
             problem, spec.arrays, name, TorchRig(q.device), backward=backward, differentiated=learned(spec, problem)
         )
     finally:
-        forget()
-
-
-def forget() -> None:
-    """Drops every choice made so far."""
-    for cache in (_calls, _backward_calls, forwards, backwards):
-        cache.clear()
+        torch_eager.forget()
 
 
 def describe(
@@ -134,26 +133,26 @@ def devices() -> list[Device]:
     return [torch_arrays.device_of(device) for device in (*found, torch.device("cpu"))]
 
 
-def _seed(device: torch.device, seed: int | Tensor | None) -> Tensor:
+def _seed(q: Any, seed: int | Tensor | None) -> Tensor:
     """Neither way copies from the host, so a CUDA graph can capture both, and draws afresh on each replay."""
     if seed is None:
-        return torch.empty((), dtype=torch.int64, device=device).random_()
-    if isinstance(seed, int):
-        return torch.full((), (seed + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=device)
-    return seed
+        drawn = torch.randint(2**62, (), device=q.device)
+        if not _distributed(q):
+            return drawn
+        from attnhub.frameworks import torch_sharding
+
+        return torch_sharding.agreed(drawn, q)
+    if not isinstance(seed, (int, torch.SymInt)):
+        return seed
+    return torch.full((), seed if seed < 2**63 else seed - 2**64, dtype=torch.int64, device=q.device)
 
 
-def _known_seed(device: torch.device, seed: int | Tensor | None) -> Tensor:
+def _known_seed(q: Tensor, seed: int | Tensor | None) -> Tensor:
     if seed is None:
         raise SpecError("attention_backward needs the seed that the forward call's Dropout had. Give both calls one.")
-    return _seed(device, seed)
+    return _seed(q, seed)
 
 
 def _with_any_seed(spec: Spec, q: Tensor) -> Spec:
     """For calls whose results nobody sees, which must leave torch's generator as it is."""
-    return seeded(spec, lambda seed: _seed(q.device, 0 if seed is None else seed))
-
-
-def _check_contents(problem: Problem, spec: Spec) -> None:
-    if reads_contents(problem):
-        check_contents(problem, lambda slot: spec.arrays[slot].tolist())
+    return seeded(spec, lambda seed: _seed(q, 0 if seed is None else seed))

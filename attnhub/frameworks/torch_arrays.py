@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +15,8 @@ from attnhub.errors import SpecError, UnsupportedError
 from attnhub.frameworks import torch_private
 from attnhub.spec.arguments import dtype_name
 from attnhub.spec.problem import ArrayInfo, Device
+
+_T = TypeVar("_T")
 
 
 class Signature(NamedTuple):
@@ -55,18 +58,20 @@ def signature(x: Tensor) -> tuple[Any, ...]:
 
 
 def tf32(q: Tensor) -> bool:
-    return q.dtype is torch.float32 and q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def check_tensors(tensors: dict[str, Tensor], device: torch.device) -> None:
+def check_tensors(tensors: dict[str, Tensor], device: torch.device, *, wrapped: bool = False) -> None:
+    """With `wrapped`, a tensor may be any that can stand for a strided one."""
     for name, x in tensors.items():
         if not isinstance(x, Tensor):
             raise SpecError(f"{name} must be a torch tensor, as q is, got {type(x).__module__}.{type(x).__qualname__}.")
-        if not torch_private.is_plain(x):
+        if x.layout != torch.strided or x.is_nested:
             raise UnsupportedError(
-                f"{name} is not a plain strided tensor. Sparse, nested and distributed tensors, and those inside "
-                "torch.func transforms, are not supported."
+                f"{name} is not a plain strided tensor. Sparse and nested tensors are not supported."
             )
+        if not wrapped and not torch_private.is_plain(x):
+            raise UnsupportedError(f"{name} is not a plain strided tensor, as it must be here, but a wrapper of one.")
         if x.device != device:
             raise SpecError(f"{name}, of shape {list(x.shape)}, is on {x.device}, but q is on {device}. Move it there.")
 
@@ -91,7 +96,16 @@ def device_of(device: torch.device) -> Device:
 
 
 def autocasting(q: Tensor) -> bool:
-    return is_autocast_available(q.device.type) and torch.is_autocast_enabled(q.device.type)
+    """Dynamo cannot ask a device whether it has autocast."""
+    known = not q.is_meta if torch.compiler.is_dynamo_compiling() else is_autocast_available(q.device.type)
+    return known and torch.is_autocast_enabled(q.device.type)
+
+
+def without_autocast(q: Tensor, function: Callable[..., _T], *args: Any) -> _T:
+    if not (torch_private.any_autocast() and autocasting(q)):
+        return function(*args)
+    with torch.autocast(q.device.type, enabled=False):
+        return function(*args)
 
 
 def autocast(q: Tensor, *others: Tensor) -> list[Tensor]:

@@ -14,7 +14,7 @@ from attnhub.dispatch.call import by_slot, require_backward
 from attnhub.dispatch.choice import Choice
 from attnhub.dispatch.families import Families
 from attnhub.errors import UnsupportedError
-from attnhub.frameworks.torch_arrays import autocasting, make_contiguous, make_readable
+from attnhub.frameworks.torch_arrays import autocasting, make_contiguous, make_readable, without_autocast
 from attnhub.frameworks.torch_key import Described, Key
 from attnhub.frameworks.torch_private import any_autocast, plain_apply
 from attnhub.spec.check import differentiated, for_backward
@@ -107,8 +107,7 @@ class Call:
         dlse: Tensor | None,
     ) -> Gradients:
         if any_autocast() and autocasting(q):
-            with torch.autocast(q.device.type, enabled=False):
-                return self.backward(q, k, v, arrays, out, lse, dout, dlse)
+            return without_autocast(q, self.backward, q, k, v, arrays, out, lse, dout, dlse)
         # Saved-tensor hooks, such as offloading's, may hand back other strides than the forward pass saw.
         stored = (dlse is not None, *[(x.stride(), x.data_ptr() & 15) for x in (q, k, v, dout, *arrays)])
         run, copies = self._backwards.get(stored) or self._bind_backward(stored)
@@ -130,13 +129,19 @@ def reads_contents(problem: Problem) -> bool:
     return problem.device.platform == "cpu" and problem.sequences.faulty is not FALSE
 
 
-class _FirstOrder(torch.autograd.Function):
+class FirstOrder(torch.autograd.Function):
+    """The forward pass overrides `backward`."""
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise UnsupportedError("attention has no second derivative.")
+
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
         raise UnsupportedError("attention has no forward-mode derivative.")
 
 
-class Attention(_FirstOrder):
+class Attention(FirstOrder):
     @staticmethod
     def forward(ctx: Any, call: Call, q: Tensor, k: Tensor, v: Tensor, *arrays: Tensor) -> tuple[Tensor, Tensor | None]:
         out, lse = call.forward(q, k, v, arrays)
@@ -152,13 +157,13 @@ class Attention(_FirstOrder):
         dout = torch.zeros_like(out) if dout is None else dout
         darrays: Sequence[Tensor]
         if is_grad_enabled():
-            dq, dk, dv, dsinks, *darrays = FirstGradients.apply(call, q, k, v, out, lse, dout, dlse, *arrays)  # type: ignore[no-untyped-call]
+            dq, dk, dv, dsinks, *darrays = apply_gradients(call, q, k, v, out, lse, dout, dlse, *arrays)
         else:
             dq, dk, dv, dsinks, darrays = call.backward(q, k, v, arrays, out, lse, dout, dlse)
         return None, dq, dk, dv, *by_slot(call.relative, call.facts.differentiated, dsinks, darrays)
 
 
-class FirstGradients(_FirstOrder):
+class FirstGradients(FirstOrder):
     """The backward pass as a node of the graph, so that a second derivative raises and is not silently zero."""
 
     @staticmethod
@@ -167,9 +172,5 @@ class FirstGradients(_FirstOrder):
         dq, dk, dv, dsinks, darrays = call.backward(q, k, v, arrays, out, lse, dout, dlse)
         return dq, dk, dv, dsinks, *darrays
 
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise UnsupportedError("attention has no second derivative.")
 
-
-apply_attention = plain_apply(Attention)
+apply_attention, apply_gradients = plain_apply(Attention), plain_apply(FirstGradients)

@@ -2,22 +2,46 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor, are_deterministic_algorithms_enabled, is_grad_enabled
+from torch import Tensor, float32, is_grad_enabled
 
 from attnhub.dispatch.capabilities import interpreting
 from attnhub.frameworks.batch import Batch
 from attnhub.frameworks.torch_arrays import Signature, check_tensors, device_of, signature, tf32
+from attnhub.frameworks.torch_private import deterministic
 from attnhub.spec.check import Context, check
-from attnhub.spec.problem import Problem
+from attnhub.spec.folding import fold
+from attnhub.spec.problem import ArrayInfo, Problem
 from attnhub.spec.record import rebuild
+from attnhub.spec.sharding import Factors
 from attnhub.spec.spec import Spec
 
 Key = tuple[Any, ...]
+Shape = tuple[int, ...]
 
 
-def key_of(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None, batch: Batch) -> Key:
+class Origin(NamedTuple):
+    """The call that the user made, where the one that runs is a shard of it, or many copies."""
+
+    shapes: tuple[Shape, ...]  # of q, k, v and the spec's arrays
+    parts: tuple[tuple[str, int], ...]  # for `Factors.shard`, or empty
+    axes: Shape = ()  # for `fold`, or empty
+    leading: tuple[Shape, ...] = ()
+
+
+def derive(spec: Key, origin: Origin, dtypes: Sequence[str], context: Context) -> Problem:
+    q, k, v, *arrays = map(ArrayInfo.contiguous, origin.shapes, dtypes)
+    problem = check(rebuild(spec, arrays), q, k, v, arrays, context)
+    if origin.parts:
+        problem = Factors(problem).shard(dict(origin.parts))
+    return fold(problem, origin.axes, origin.leading) if origin.axes else problem
+
+
+def key_of(
+    spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None, batch: Batch, origin: Origin | None = None
+) -> Key:
     """The fields of a `Described`. A repeated call spends most of its time here."""
     try:
         return (
@@ -25,9 +49,10 @@ def key_of(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | N
             name,
             lse,
             batch,
+            origin,
             is_grad_enabled(),
-            are_deterministic_algorithms_enabled(),
-            tf32(q),
+            deterministic(),
+            q.dtype is float32 and tf32(q),
             name and q.is_cpu and interpreting(),
             signature(q),
             signature(k),
@@ -39,10 +64,10 @@ def key_of(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | N
         raise
 
 
-def check_inputs(spec: Spec, q: Tensor, k: Tensor, v: Tensor) -> None:
+def check_inputs(spec: Spec, q: Tensor, k: Tensor, v: Tensor, *, wrapped: bool = False) -> None:
     """Names an argument that is no plain tensor on q's device."""
     arrays = {f"spec.arrays[{slot}]": array for slot, array in enumerate(spec.arrays)}
-    check_tensors({"q": q, "k": k, "v": v} | arrays, q.device)
+    check_tensors({"q": q, "k": k, "v": v} | arrays, q.device, wrapped=wrapped)
 
 
 class Described(NamedTuple):
@@ -50,6 +75,7 @@ class Described(NamedTuple):
     name: str | None
     lse: bool
     batch: Batch
+    origin: Key | None
     grad_enabled: bool
     deterministic: bool
     tf32: bool
@@ -75,4 +101,11 @@ class Described(NamedTuple):
     def problem(self, *, lse: bool) -> Problem:
         context = Context("torch", device_of(self.q.device), lse, self.deterministic, self.tf32, self.batch)
         q, k, v = (x.info_when_readable for x in (self.q, self.k, self.v))
-        return check(rebuild(self.spec, self.arrays), q, k, v, [x.info for x in self.arrays], context)
+        arrays = [x.info for x in self.arrays]
+        if self.origin is None:
+            return check(rebuild(self.spec, arrays), q, k, v, arrays, context)
+        problem = derive(self.spec, Origin(*self.origin), [x.dtype for x in (q, k, v, *arrays)], context)
+        assert [x.shape for x in (problem.q, problem.k, problem.v, *problem.arrays)] == [
+            x.shape for x in (q, k, v, *arrays)
+        ]
+        return problem.with_strides(q, k, v, arrays)

@@ -10,7 +10,7 @@ from typing import Any
 
 from attnhub.errors import SpecError
 from attnhub.spec.expr import Kind
-from attnhub.spec.record import Array, brief, is_array
+from attnhub.spec.record import FLOATS, INTEGERS, Array, brief, is_array
 
 MAX_POSITION = 2**30
 INDEX_DTYPES = ("int32", "int64")
@@ -30,7 +30,7 @@ def optional_array(name: str, value: Array | None) -> Array | None:
 
 def integer(name: str, value: int | Array, least: int, advice: str = "") -> int | Array:
     """A Python integer of at least `least`, or an array, whose contents are not read."""
-    if type(value) is not int:
+    if type(value) not in INTEGERS:
         if is_array(value):
             return value
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -64,9 +64,9 @@ def offset(name: str, value: int | Array) -> int | Array:
 
 
 def finite(name: str, value: float) -> float:
-    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
+    if type(value) not in FLOATS and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
         raise SpecError(f"{name} must be a Python number, got {brief(value)}.")
-    if not (abs(value) <= sys.float_info.max if isinstance(value, int) else math.isfinite(value)):
+    if not (abs(value) <= sys.float_info.max if isinstance(value, int) else abs(value) < math.inf):
         raise SpecError(f"{name} must be finite, got {brief(value)}.")
     return float(value)
 

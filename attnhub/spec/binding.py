@@ -9,6 +9,7 @@ from attnhub.spec import expr
 from attnhub.spec.arguments import dtype_kind
 from attnhub.spec.data import Data, Slot
 from attnhub.spec.expr import Expr
+from attnhub.spec.noted import trace_noted
 from attnhub.spec.positions import Positions
 from attnhub.spec.problem import ITEM_SIZES
 
@@ -19,8 +20,13 @@ _NEVER_NEGATIVE = {expr.ZERO, expr.b, expr.h, expr.i, expr.j} | {
 }
 
 
-def bind(name: str, graph: Expr, inputs: Sequence[float | Slot], data: Data, at: Positions) -> Expr:
+def bind(name: str, graph: Expr | str, inputs: Sequence[float | Slot], data: Data, at: Positions) -> Expr:
     """The graph's slots count its own `inputs`. The result's count the call's numbers and arrays."""
+    if isinstance(graph, str):  # It was built under torch.compile. Its arrays come first, and stay where they are.
+        described = [data.arrays[x.position] if isinstance(x, Slot) else x for x in inputs]
+        traced, *found = trace_noted(graph, described, score=name.endswith("score"))
+        slots = [x for x in inputs if isinstance(x, Slot)]
+        return bind(name, traced, [*slots, *found[len(slots) :]], data, at)
 
     def change(part: Expr, args: list[Expr]) -> Expr | None:
         if part.op == "var" and part.value in ("q_pos", "kv_pos"):

@@ -118,9 +118,7 @@ class Expr:
         raise TypeError("An expression has no truth value: use &, | and ~, or `is None`.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Flat, since a graph can be deeper than Python's stack."""
-        places = {part: n for n, part in enumerate(walk([self]))}
-        return _unpickle, ([(part.op, part.kind, part.value, *map(places.get, part.args)) for part in places],)
+        return from_rows, (to_rows(self),)
 
     def __repr__(self) -> str:
         texts: dict[Expr, str] = {}
@@ -149,7 +147,18 @@ def node(op: str, kind: Kind, value: Any, *args: Expr) -> Expr:
     return found
 
 
-def _unpickle(rows: list[tuple[Any, ...]]) -> Expr:
+def alive() -> list[Expr]:
+    with _interning:
+        return list(_interned.values())
+
+
+def to_rows(graph: Expr) -> list[tuple[Any, ...]]:
+    """Flat, since a graph can be deeper than Python's stack."""
+    places = {part: n for n, part in enumerate(walk([graph]))}
+    return [(part.op, part.kind, part.value, *map(places.get, part.args)) for part in places]
+
+
+def from_rows(rows: list[tuple[Any, ...]]) -> Expr:
     nodes: list[Expr] = []
     for op, kind, value, *args in rows:
         nodes.append(node(op, kind, value, *(nodes[arg] for arg in args)))

@@ -7,7 +7,7 @@ a cache key and a pytree's structure, so neither is ever computed by walking fie
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic, NoReturn, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, NoReturn, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,14 +17,16 @@ Array: TypeAlias = Any  # a torch tensor or a JAX array
 Key: TypeAlias = tuple[Any, ...]
 
 _T = TypeVar("_T")
-_PLAIN = frozenset({type(None), bool, int, float, str, Expr})
-_set = object.__setattr__
+INTEGERS: set[type] = {int}
+FLOATS: set[type] = {float}
+_PLAIN = {type(None), bool, int, float, str, Expr}
 
 
 class Record:
     __slots__ = ("arrays", "key")
     key: Key
     arrays: tuple[Array, ...]
+    field_names: ClassVar[tuple[str, ...]] = ()
 
     def _pack(self, *values: Any) -> None:
         key: list[Any] = [type(self)]
@@ -38,8 +40,8 @@ class Record:
             else:
                 key.append(...)
                 arrays += (value,)
-        _set(self, "key", tuple(key))
-        _set(self, "arrays", arrays)
+        object.__setattr__(self, "key", tuple(key))
+        object.__setattr__(self, "arrays", arrays)
 
     def values(self) -> tuple[Any, ...]:
         """What was packed, in order."""
@@ -52,8 +54,7 @@ class Record:
         return record
 
     def fields(self) -> dict[str, Any]:
-        names = [name for name, field in vars(type(self)).items() if isinstance(field, Field)]
-        return dict(zip(names, self.values(), strict=True))
+        return dict(zip(self.field_names, self.values(), strict=True))
 
     def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is immutable: build another, or use Spec.replace")
@@ -79,18 +80,26 @@ class Record:
 class Field(Generic[_T]):
     """Reads a record's value by name. Fields are declared in the order in which they are packed."""
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._position = [field for field in vars(owner).values() if isinstance(field, Field)].index(self)
+    def __set_name__(self, owner: type[Record], name: str) -> None:
+        self._position = len(owner.field_names)
+        owner.field_names += (name,)
 
     def __get__(self, record: Record | None, owner: type) -> _T:
         value: _T = self if record is None else record.values()[self._position]  # type: ignore[assignment]
         return value
 
 
+def admit_numbers(integer: type, real: type) -> None:
+    """Lets a framework's symbolic numbers stand where Python's do."""
+    INTEGERS.add(integer)
+    FLOATS.add(real)
+    _PLAIN.update((integer, real))
+
+
 def rebuild(key: Key, arrays: Iterable[Array]) -> Any:
     record = object.__new__(key[0])
-    _set(record, "key", key)
-    _set(record, "arrays", tuple(arrays))
+    object.__setattr__(record, "key", key)
+    object.__setattr__(record, "arrays", tuple(arrays))
     return record
 
 
@@ -113,9 +122,9 @@ def _unpack(part: Any, arrays: Iterator[Array]) -> Any:
     if part is ...:
         return next(arrays)
     if type(part) is tuple:
-        return rebuild(part, [next(arrays) for _ in range(_count_arrays(part))])
+        return rebuild(part, [next(arrays) for _ in range(count_arrays(part))])
     return part
 
 
-def _count_arrays(key: Key) -> int:
-    return sum(_count_arrays(part) if type(part) is tuple else part is ... for part in key)
+def count_arrays(key: Key) -> int:
+    return sum(count_arrays(part) if type(part) is tuple else part is ... for part in key)

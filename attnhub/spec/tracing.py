@@ -17,7 +17,7 @@ from attnhub.spec.problem import ITEM_SIZES
 from attnhub.spec.record import brief, is_array
 from attnhub.spec.traced import Traced, TracedArray
 
-_KEYWORDS = ("q_pos", "kv_pos", "q_len", "kv_len", "q_start", "kv_start")
+KEYWORDS = ("q_pos", "kv_pos", "q_len", "kv_len", "q_start", "kv_start")
 
 
 def trace(fn: Callable[..., Any], data: Sequence[Any], *, score: bool) -> tuple[Any, ...]:
@@ -30,7 +30,7 @@ def trace(fn: Callable[..., Any], data: Sequence[Any], *, score: bool) -> tuple[
     try:
         args = [Traced(var) for var in (expr.s, expr.b, expr.h, expr.i, expr.j)[0 if score else 1 :]]
         args += [argument(value, recording.inputs) for value in data]
-        result = fn(*args, **{keyword: Traced(expr.var(keyword)) for keyword in _keywords(fn)})
+        result = fn(*args, **{keyword: Traced(expr.var(keyword)) for keyword in keywords(fn)})
         return expr.within_limit("it", _result(result, score)), *recording.inputs
     except Exception as error:
         cause = str(error) if isinstance(error, SpecError) else f"{type(error).__name__}: {error!s:.300}"
@@ -50,11 +50,11 @@ def argument(value: Any, inputs: list[Any]) -> Any:
     return array if array.shape else array[()]
 
 
-def _keywords(fn: Callable[..., Any]) -> list[str]:
+def keywords(fn: Callable[..., Any]) -> list[str]:
     if inspect.isfunction(fn) and not hasattr(fn, "__wrapped__") and not fn.__code__.co_kwonlyargcount:
         return []  # The usual case, without the 10 us that a signature takes.
     parameters = inspect.signature(fn).parameters.values()
-    unbound = set(_KEYWORDS).difference(fn.keywords if isinstance(fn, functools.partial) else ())
+    unbound = set(KEYWORDS).difference(fn.keywords if isinstance(fn, functools.partial) else ())
     return [one.name for one in parameters if one.kind is one.KEYWORD_ONLY and one.name in unbound]
 
 

@@ -23,6 +23,8 @@ Scenario = Literal[
     "drawn_seed",
     "eager",
     "spec_argument",
+    "compiled",
+    "checkpointed",
     "vmap",
     "scan",
     "sharded",

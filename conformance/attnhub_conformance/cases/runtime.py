@@ -11,6 +11,11 @@ _WHOLE_TILES = _SMALL.but(sq=256, sk=256)  # some backward passes take no other 
 _RAMP = Call(4, 4, values=Ramp())
 _TWO_SINKS = Call(1, 3, b=2, values=Ramp(), sinks=Array((0.0,), "float32"))
 _CACHE = Call(1, 1024, values=Ramp())
+_GROWING = tuple(
+    Call(n, n, hk=2, values=Ramp(), views=views)
+    for views in ((), tuple((name, "transposed") for name in "qkv"))
+    for n in (128, 196, 257)
+)
 _FIXED = Call(20, 20, group=4, dtype="bfloat16", deterministic=True)
 _RAGGED = Call(20, 20, b=3, lengths=(20, 9, 17))
 _KEYS = Call(3, 600, b=3, kv_lengths=(600, 30, 129))
@@ -68,9 +73,24 @@ _SURROUNDINGS = (
     ),
     Case("runtime.without_jit", (_SMALL,), "eager", frameworks=("jax",)),
     Case("runtime.spec_as_an_argument_of_jit", (_RAGGED,), "spec_argument", frameworks=("jax",)),
-    Case("runtime.vmap", (_RAMP, _WHOLE_TILES), "vmap", core=0, frameworks=("jax",)),
+    Case("runtime.vmap", (_RAMP, _RAGGED, _WHOLE_TILES), "vmap", core=0),
     Case("runtime.vmap_with_sinks_and_lengths", (_RAGGED.but(sinks=sinks(1)),), "vmap", core=0, frameworks=("jax",)),
     Case("runtime.vmap_of_packed_sequences", (_PACKED.but(lengths=(5, 17, 9)),), "vmap", core=0, frameworks=("jax",)),
+    Case("runtime.compile", _GROWING, "compiled", core=0, frameworks=TORCH),
+    Case("runtime.checkpoint", (_SMALL, _WHOLE_TILES), "checkpointed", frameworks=TORCH),
+    # Past 16 lengths, a backend with symbolic sizes binds once for several.
+    Case(
+        "runtime.many_cache_lengths",
+        tuple(Call(1, n, b=2) for n in range(1000, 1024)),
+        core=0,
+        frameworks=TORCH,
+    ),
+    Case(
+        "runtime.many_training_lengths",
+        tuple(_SMALL.but(sq=n, sk=n) for n in range(233, 257)),
+        core=0,
+        frameworks=TORCH,
+    ),
     Case("runtime.scan_and_remat", (_SMALL, _WHOLE_TILES), "scan", core=0, frameworks=("jax",)),
     Case("runtime.sharded_batch_with_a_replicated_sink", (_TWO_SINKS,), "sharded", frameworks=("jax",)),
     Case("runtime.sharded_batch", (_WHOLE_TILES,), "sharded", core=0, frameworks=("jax",)),

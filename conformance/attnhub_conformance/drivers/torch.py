@@ -39,17 +39,25 @@ class TorchDriver(Driver):
         return Stored(host.double().numpy(), str(array.dtype).removeprefix("torch."))
 
     def bind(self, call: Call, backend: str, form: Form) -> Function:
-        read, wanted = differentiated(call)
+        run = with_gradients(call, form, lambda arrays: attend(build_spec(call, arrays), arrays, backend, form))
 
         def function(arrays: Arrays) -> Arrays:
-            leaves = {name: arrays[name].detach().requires_grad_() for name in wanted if form is Form.GRADIENTS}
-            arrays = arrays | leaves
             with poisoned([arrays[name] for name in ("q", "k", "v", "dout", "dlse")]):
-                results = attend(build_spec(call, arrays), arrays, backend, form)
-                if leaves:
-                    outputs, cotangents = [results[name] for name in read], [arrays[f"d{name}"] for name in read]
-                    gradients = torch.autograd.grad(outputs, list(leaves.values()), cotangents)
-                    results |= {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
-            return {name: result.detach() for name, result in results.items()}
+                return run(arrays)
 
         return function
+
+
+def with_gradients(call: Call, form: Form, forward: Function) -> Function:
+    read, wanted = differentiated(call)
+
+    def function(arrays: Arrays) -> Arrays:
+        leaves = {name: arrays[name].detach().requires_grad_() for name in wanted if form is Form.GRADIENTS}
+        results = forward(arrays | leaves)
+        if leaves:
+            outputs, cotangents = [results[name] for name in read], [arrays[f"d{name}"] for name in read]
+            gradients = torch.autograd.grad(outputs, list(leaves.values()), cotangents)
+            results |= {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+        return {name: result.detach() for name, result in results.items()}
+
+    return function

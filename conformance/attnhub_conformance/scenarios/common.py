@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 
 import attnhub
-from attnhub_conformance.call import Call
+from attnhub_conformance.call import Call, Normal
 from attnhub_conformance.case import Case
 from attnhub_conformance.compare import Nonconformance, require_same_bits
 from attnhub_conformance.declared import Declared, available_backends
@@ -41,6 +42,15 @@ def repeat(trial: Trial, case: Case) -> None:
             for run in range(2, 31 if trial.driver.gpus else 4):
                 for name, result in trial.get(function(arrays)).items():
                     require_same_bits(name, result, first[name], f"on run {run}")
+
+
+def stacked(trial: Trial, call: Call, shared: bool, run: Callable[[Form, list[Arrays]], Arrays]) -> None:
+    """Judges three examples on a leading axis: the call, then two with other values or, if `shared`, itself again."""
+    calls = [call] * 3 if shared else [call, *(call.but(values=Normal(seed=n)) for n in (1, 2))]
+    if form := trial.form(call, trial.put(call)):
+        results = trial.get(run(form, [*map(trial.put, calls)]))
+        for n, each in enumerate(calls):
+            trial.judge({name: x._replace(values=x.values[n]) for name, x in results.items()}, reference(each))
 
 
 def pair(trial: Trial, case: Case) -> None:

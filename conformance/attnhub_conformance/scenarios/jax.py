@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from attnhub_conformance.call import Call, Normal
+from attnhub_conformance.call import Call
 from attnhub_conformance.case import Case
-from attnhub_conformance.drivers.base import Arrays, Function, Unavailable, attend
+from attnhub_conformance.drivers.base import Arrays, Form, Function, Unavailable, attend
 from attnhub_conformance.drivers.jax import without_jit
 from attnhub_conformance.reference import reference
+from attnhub_conformance.scenarios.common import stacked
 from attnhub_conformance.specs import build_spec
 from attnhub_conformance.trial import Trial
 
@@ -33,13 +34,11 @@ def spec_argument(trial: Trial, case: Case) -> None:
 
 
 def _stacked(trial: Trial, call: Call, shared: bool, over: Callable[[Function], Function]) -> None:
-    """Judges three examples on a leading axis: the call, then two with other values or, if `shared`, itself again."""
-    calls = [call] * 3 if shared else [call, *(call.but(values=Normal(seed=n)) for n in (1, 2))]
-    if form := trial.form(call, trial.put(call)):
-        arrays = jax.tree.map(lambda *x: jnp.stack(x), *map(trial.put, calls))
-        results = trial.get(jax.jit(over(without_jit(call, trial.backend, form)))(arrays))
-        for n, each in enumerate(calls):
-            trial.judge({name: x._replace(values=x.values[n]) for name, x in results.items()}, reference(each))
+    def run(form: Form, examples: list[Arrays]) -> Arrays:
+        function: Function = jax.jit(over(without_jit(call, trial.backend, form)))
+        return function(jax.tree.map(lambda *x: jnp.stack(x), *examples))
+
+    stacked(trial, call, shared, run)
 
 
 def vmap(trial: Trial, case: Case) -> None:

@@ -1,15 +1,23 @@
 """Scenarios that only torch has."""
 
-import torch
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
 
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from attnhub_conformance.call import Call
 from attnhub_conformance.case import Case
 from attnhub_conformance.compare import Nonconformance, require_same_bits
-from attnhub_conformance.drivers.base import Form
-from attnhub_conformance.drivers.torch import TorchDriver
+from attnhub_conformance.drivers.base import Arrays, Form, Function, attend, differentiated
+from attnhub_conformance.drivers.torch import TorchDriver, with_gradients
 from attnhub_conformance.dtypes import FORMATS
 from attnhub_conformance.inputs import inputs
 from attnhub_conformance.reference import Expected, reference
-from attnhub_conformance.scenarios.common import with_wide_q_and_k
+from attnhub_conformance.scenarios.common import stacked, with_wide_q_and_k
+from attnhub_conformance.specs import build_spec
 from attnhub_conformance.trial import Trial
 
 
@@ -41,6 +49,65 @@ def drawn_seed(trial: Trial, case: Case) -> None:
             raise Nonconformance("two calls without a seed dropped the same weights")
         sums = first["out"].values.sum(1)[:, None, :, : call.sk].swapaxes(1, 3).repeat(call.value_size, 3)
         trial.judge(first, {"dv": Expected(sums, 4 * FORMATS[call.dtype].eps * sums, call.dtype)})
+
+
+def _forward(trial: Trial, call: Call, form: Form, function: Callable[..., Arrays] = attend) -> Function:
+    return lambda arrays: function(build_spec(call, arrays), arrays, trial.backend, form)
+
+
+def compiled(trial: Trial, case: Case) -> None:
+    """One full graph with dynamic shapes, whose results also have the strides of the eager ones."""
+    torch.compiler.reset()
+
+    @torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    def detaching(read: list[str], *arguments: Any) -> Arrays:
+        """A graph's backward pass is given a gradient for each of its results that could have one."""
+        return {name: x if name in read else x.detach() for name, x in attend(*arguments).items()}
+
+    for call in case.calls:
+        arrays, function = trial.put(call), functools.partial(detaching, differentiated(call)[0])
+        if form := trial.form(call, arrays):
+            results = with_gradients(call, form, _forward(trial, call, form, function))(arrays)
+            trial.judge(trial.get(results), reference(call))
+            for name, eager in _forward(trial, call, form)(arrays).items():
+                if results[name].squeeze().stride() != eager.squeeze().stride():
+                    raise Nonconformance(f"{name} has other strides compiled than eager")
+
+
+def checkpointed(trial: Trial, case: Case) -> None:
+    for call in case.calls:
+        arrays = trial.put(call)
+        if form := trial.form(call, arrays):
+            forward = functools.partial(checkpoint, _forward(trial, call, form), use_reentrant=False)
+            trial.judge(trial.get(with_gradients(call, form, forward)(arrays)), reference(call))
+
+
+def vmap(trial: Trial, case: Case) -> None:
+    """Of torch.func's gradients too: over every array, and then over an inner axis of q alone."""
+
+    def one(call: Call, form: Form, arrays: Arrays) -> Arrays:
+        (read, wanted), forward = differentiated(call), _forward(trial, call, form)
+        if form is not Form.GRADIENTS:
+            return forward(arrays)
+
+        def reading(leaves: Arrays) -> tuple[list[torch.Tensor], Arrays]:
+            results = forward(arrays | leaves)
+            return [results[name] for name in read], results
+
+        found: Any = torch.func.vjp(reading, {name: arrays[name] for name in wanted}, has_aux=True)
+        (gradients,) = found[1]([arrays[f"d{name}"] for name in read])
+        return {**found[2], **{f"d{name}": gradient for name, gradient in gradients.items()}}
+
+    def over(call: Call, shared: bool, form: Form, examples: list[Arrays]) -> Any:
+        axes = {name: (2 if name == "q" else None) if shared else 0 for name in examples[0]}
+        arrays = {
+            name: examples[0][name] if axis is None else torch.stack([x[name] for x in examples], axis)
+            for name, axis in axes.items()
+        }
+        return torch.func.vmap(functools.partial(one, call, form), (axes,))(arrays)
+
+    for call, shared in itertools.product(case.calls, (False, True)):
+        stacked(trial, call, shared, functools.partial(over, call, shared))
 
 
 def side_stream(trial: Trial, case: Case) -> None:
