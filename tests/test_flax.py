@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 
 from attnhub import Spec, SpecError, UnsupportedError, masks
 from attnhub.integrations import flax as integration
@@ -38,6 +38,8 @@ def test_linen_layer_matches_with_a_float_mask_and_its_default_dropout(determini
 
 @pytest.mark.parametrize("decode", [False, True])
 def test_nnx_layer_matches_with_grouped_heads(decode):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # flax 0.12.12's does not import beside JAX 0.12.
+
     def run(function):
         layer = nnx.MultiHeadAttention(4, 8, num_kv_heads=2, decode=decode, attention_fn=function, rngs=nnx.Rngs(0))
         if not decode:

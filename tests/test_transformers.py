@@ -230,6 +230,25 @@ def test_mask_contents_are_not_read_off_the_cpu():
     ("sq", "sk", "q_offset", "kv_offset"), [(7, 7, 0, 0), (1, 4, 8, 5), (3, 8, 4, 1), (2, 3, 0, 0)]
 )
 def test_mask_function_keeps_the_keys_that_transformers_keeps(function, sq, sk, q_offset, kv_offset):
+    assert_keeps_the_same_keys(function, sq, sk, q_offset, kv_offset)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        masking_utils.sliding_window_causal_mask_function(3),
+        masking_utils.sliding_window_bidirectional_mask_function(2),
+        masking_utils.chunked_causal_mask_function(3, torch.tensor([2, 0])),
+    ],
+)
+def test_mask_function_of_a_packed_rows_positions_does_too(function):
+    positions = POSITIONS.expand(2, -1)
+    documents = masking_utils.packed_sequence_mask_function((positions == 0).cumsum(-1))
+    moved = masking_utils.and_masks(lambda b, h, q, kv: function(b, h, positions[b, q], positions[b, kv]), documents)
+    assert_keeps_the_same_keys(moved, 11, 11, 0, 0)
+
+
+def assert_keeps_the_same_keys(function, sq, sk, q_offset, kv_offset):
     given = (2, sq, sk, q_offset, kv_offset, function, PADDING["left"].bool())
     q, k, v = torch.zeros(2, 1, sq, sk), torch.zeros(2, 1, sk, sk), torch.eye(sk).expand(2, 1, sk, sk)
     weights, _ = hooks.attend(torch.nn.Module(), q, k, v, hooks.describe_mask(*given))
@@ -246,6 +265,7 @@ def test_mask_function_keeps_the_keys_that_transformers_keeps(function, sq, sk, 
         lambda b, h, q, kv: torch.logical_not(kv > q),
         lambda b, h, q, kv: torch.tensor(True),
         masking_utils.blockwise_overlay(IDS),
+        lambda b, h, q, kv: (kv <= q) & (IDS[b, kv] <= IDS[b, q]) & (IDS[b, q] == IDS[b, kv]),
     ],
 )
 def test_other_mask_functions_are_refused(function):
@@ -293,7 +313,7 @@ def test_sparse_indices_are_refused(keyword):
         build("llama")(IDS, **{keyword: IDS})
 
 
-@pytest.mark.parametrize("name", ["bloom", "falcon", "deberta-v2"])
+@pytest.mark.parametrize("name", ["bloom", "deberta-v2"])
 def test_model_with_attention_of_its_own_is_refused_and_still_loads_without_attnhub(name):
     with pytest.raises(UnsupportedError, match=r"by itself.*'eager'"):
         build(name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -83,15 +84,17 @@ class Translation:
             tree = function(*map(_Symbol, ("b", "h", "q", "kv"))).tree
         except (AttributeError, IndexError, TypeError) as error:
             raise Untranslatable(str(error)) from error
+        terms = _conjuncts(tree)
+        if has_documents := any(map(_is_documents, terms)):
+            with contextlib.suppress(_ReadsAnIndex):
+                terms = [_by_index(term) for term in terms]
         mask = windows = None
-        causal, has_documents, only_distances = False, False, True
-        for term in _conjuncts(tree):
+        causal, only_distances = False, True
+        for term in terms:
             part = self._mask(term)
             mask = both(mask, part)
             causal = causal or (term[0] == "<=" and term[1][0] == "kv")
-            if term[0] == "==" and term[1][0] == "[]":
-                has_documents = True
-            else:
+            if not _is_documents(term):
                 windows, only_distances = both(windows, part), only_distances and term[0] not in ("==", "|")
         keep = self._padding(keep)
         return Description(
@@ -123,8 +126,7 @@ class Translation:
             case ["<=" | "<" as op, ["abs", ["-", ["q"], ["kv"]]], int(reach)] if reach > 0:
                 return self._window(*[reach if op == "<=" else reach - 1] * 2)
             case ["==", ["[]", ids, ["b"], ["q"]], ["[]", kv_ids, ["b"], ["kv"]]]:
-                queries = torch.arange(self._sq, device=ids.device) + self._q_offset
-                return masks.segments(ids[:, queries].long(), self._keys(kv_ids).long())
+                return self._equal(ids, kv_ids)
             case [
                 "==",
                 ["//", ["-", ["kv"], ["[]", origin, ["b"]]], int(size)],
@@ -132,7 +134,20 @@ class Translation:
             ] if origin is q_origin and size == q_size and self._origin is None:
                 self._origin = origin
                 return masks.chunks(size)
+            case [
+                "==",
+                ["//", ["-", ["[]", positions, ["b"], ["kv"]], ["[]", origin, ["b"]]], int(size)],
+                ["//", ["-", ["[]", q_positions, ["b"], ["q"]], ["[]", q_origin, ["b"]]], int(q_size)],
+            ] if positions is q_positions and origin is q_origin and size == q_size:
+                chunks = (positions - origin[:, None]) // size
+                return self._equal(chunks, chunks)
         raise Untranslatable("it is not made of causal, window, chunk and document masks")
+
+    def _equal(self, ids: Tensor, kv_ids: Tensor) -> Mask:
+        if ids is kv_ids and ids.shape[1] == self._sq == self._sk:  # One array for both sides prepares faster.
+            return masks.segments(ids.long())
+        queries = torch.arange(self._sq, device=ids.device) + self._q_offset
+        return masks.segments(ids[:, queries].long(), self._keys(kv_ids).long())
 
     def _window(self, left: int | None, right: int | None) -> Mask | None:
         """Drops a side that hides nothing, so that a decoding step or a short prompt suits more backends."""
@@ -166,3 +181,26 @@ def _conjuncts(tree: Any) -> list[Any]:
     if not isinstance(tree, tuple):
         raise Untranslatable("it joins a mask with a constant")
     return [*_conjuncts(tree[1]), *_conjuncts(tree[2])] if tree[0] == "&" else [tree]
+
+
+def _is_documents(tree: Any) -> bool:
+    return bool(tree[0] == "==" and isinstance(tree[1], tuple) and tree[1][0] == "[]")
+
+
+class _ReadsAnIndex(Exception):
+    """The mask is not one that transformers has moved onto `position_ids`."""
+
+
+def _by_index(tree: Any) -> Any:
+    """Later releases of transformers evaluate a packed row's whole mask on `position_ids[b, index]`.
+
+    Within a document those rise by 1, so the indices have the same distances. `==` reads more than a distance.
+    """
+    match tree:
+        case ["[]", _, ["b"], ["q" | "kv"] as index]:
+            return index
+        case ["q" | "kv"]:
+            raise _ReadsAnIndex
+        case [op, *args] if op != "==":
+            return op, *map(_by_index, args)
+    return tree
