@@ -139,6 +139,15 @@ def test_offsets_of_one_row_become_a_layout_and_those_of_several_a_mask(features
     assert features == [{"packed", "causal"}, {"any_mask"}]
 
 
+def test_offsets_do_not_replace_a_models_own_groups():
+    q, v, groups = torch.zeros(1, 1, 11, 11), torch.eye(11)[None, None], IDS[:1] % 2
+    given = {"and_mask_function": masking_utils.packed_sequence_mask_function(groups)}
+    mask = masking_utils.create_causal_mask(build("llama").config, q[0], None, None, **given)
+    weights, _ = hooks.attend(torch.nn.Module(), q, q, v, mask, **OFFSETS)
+    ids = groups[0] + 2 * (POSITIONS[0] == 0).cumsum(0)
+    assert torch.equal(weights[0, :, 0] > 0, (ids[:, None] == ids).tril())
+
+
 @pytest.mark.parametrize("filler", [0, 1])
 def test_positions_that_skip_or_that_fill_padding_start_no_document(filler):
     keep = PADDING["left"] * (torch.arange(11) != 7)

@@ -87,6 +87,7 @@ def describe_mask(
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = causal_mask_function,
     attention_mask: Tensor | LazyMask | None = None,
+    use_vmap: bool = False,
     **_: Any,
 ) -> LazyMask:
     if isinstance(attention_mask, LazyMask):  # `generate` prepares a static cache's masks ahead
@@ -97,6 +98,8 @@ def describe_mask(
         told = Translation(q_length, kv_length, q_offset, kv_offset).describe(mask_function, attention_mask)
     except Untranslatable as error:
         raise UnsupportedError(f"attnhub cannot express this model's mask function: {error}. {_USE_ANOTHER}") from error
+    if use_vmap:  # The model has added a function of its own, so equal ids may mean more than documents.
+        told = told._replace(within_document=None)
     return LazyMask(told, (batch_size, 1, q_length, kv_length), mask_function is bidirectional_mask_function)
 
 

@@ -85,7 +85,8 @@ class Translation:
         except (AttributeError, IndexError, TypeError) as error:
             raise Untranslatable(str(error)) from error
         terms = _conjuncts(tree)
-        if has_documents := any(map(_is_documents, terms)):
+        has_documents = any(map(_is_documents, terms))
+        if terms[0] == ("true",) and _is_documents(terms[-1]):  # as and_masks(mask, documents) gives
             with contextlib.suppress(_ReadsAnIndex):
                 terms = [_by_index(term) for term in terms]
         mask = windows = None
