@@ -3,7 +3,7 @@
 # A subpackage's first import binds its name here. That happens now, so that it cannot later hide `backends()`.
 from attnhub import backends as _backends  # noqa: F401
 from attnhub import integrations, masks, ops, scores
-from attnhub.api import attention, attention_backward, explain, tune
+from attnhub.api import attention, attention_backward, explain, plan, tune
 from attnhub.dispatch.naming import use
 from attnhub.dispatch.registry import backends, hookimpl
 from attnhub.errors import SpecError, UnsupportedError
@@ -29,6 +29,7 @@ __all__ = [
     "masks",
     "merge",
     "ops",
+    "plan",
     "scores",
     "tune",
     "use",

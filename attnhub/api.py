@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, Literal, NoReturn, TypeVar, overload
 
 from attnhub.dispatch.backend import Gradients
@@ -17,12 +19,20 @@ A = TypeVar("A")
 
 
 @overload
-def attention(spec: Spec, q: A, k: A, v: A, *, return_lse: Literal[False] = ..., backend: str | None = ...) -> A: ...
+def attention(
+    spec: Spec, q: A, k: A, v: A, *, return_lse: Literal[False] = ..., backend: str | None = ..., out: A | None = ...
+) -> A: ...
 @overload
-def attention(spec: Spec, q: A, k: A, v: A, *, return_lse: Literal[True], backend: str | None = ...) -> tuple[A, A]: ...
+def attention(
+    spec: Spec, q: A, k: A, v: A, *, return_lse: Literal[True], backend: str | None = ..., out: A | None = ...
+) -> tuple[A, A]: ...
 @overload
-def attention(spec: Spec, q: A, k: A, v: A, *, return_lse: bool, backend: str | None = ...) -> A | tuple[A, A]: ...
-def attention(spec: Spec, q: Any, k: Any, v: Any, *, return_lse: bool = False, backend: str | None = None) -> Any:
+def attention(
+    spec: Spec, q: A, k: A, v: A, *, return_lse: bool, backend: str | None = ..., out: A | None = ...
+) -> A | tuple[A, A]: ...
+def attention(
+    spec: Spec, q: Any, k: Any, v: Any, *, return_lse: bool = False, backend: str | None = None, out: Any = None
+) -> Any:
     """Attention over torch tensors or JAX arrays, differentiable in q, k, v, sinks, bias and a score's float arrays.
 
     Args:
@@ -32,6 +42,7 @@ def attention(spec: Spec, q: Any, k: Any, v: Any, *, return_lse: bool = False, b
         v: `[b, sk, hk, d_v]`.
         return_lse: also return each row's natural log-sum-exp, `[b, hq, sq]` (`[hq, total]` under Packed).
         backend: runs both passes, or raises. By default the fastest is chosen for each.
+        out: a torch tensor to hold the result, for a call without gradients. It may not overlap an input.
 
     Returns:
         out in q's layout, or (out, lse).
@@ -43,12 +54,33 @@ def attention(spec: Spec, q: Any, k: Any, v: Any, *, return_lse: bool = False, b
     if type(spec) is not Spec:
         _not_a_spec(spec)
     framework = framework_of(q)
-    if q.ndim == 4 or (batch := batch_of(spec, q)) is None:
+    if out is not None:
+        attend = functools.partial(_attend, spec, q, k, v, bool(return_lse), named(backend))
+        results = framework.attention_into(out, attend, spec, q, k, v)
+    elif q.ndim == 4:  # the usual call, spared a few frames
         results = framework.attention(spec, q, k, v, bool(return_lse), named(backend), None)
     else:
-        out, lse = framework.attention(*flatten_call(batch, spec, q, k, v), bool(return_lse), named(backend), batch)
-        results = restore(batch, out), restore(batch, lse)
+        results = _attend(spec, q, k, v, bool(return_lse), named(backend))
     return results if return_lse else results[0]
+
+
+def _attend(spec: Spec, q: Any, k: Any, v: Any, lse: bool, name: str | None) -> tuple[Any, Any]:
+    if (batch := batch_of(spec, q)) is None:
+        return framework_of(q).attention(spec, q, k, v, lse, name, None)
+    results = framework_of(q).attention(*flatten_call(batch, spec, q, k, v), lse, name, batch)
+    return restore(batch, results[0]), restore(batch, results[1])
+
+
+def plan(spec: Spec, q: A, k: A, v: A, *, return_lse: bool = False, backend: str | None = None) -> Callable[..., Any]:
+    """Checks and compiles a call ahead, and runs nothing. Gives a function that is called as `attention` is.
+
+    That takes any batch size and lengths, and `backend` is its default. The arrays here may be shapes alone: torch's
+    meta tensors, which stand for the current accelerator's, or `jax.ShapeDtypeStruct`. In torch, the backward pass is
+    compiled too if one of them requires a gradient.
+    """
+    if type(spec) is not Spec:
+        _not_a_spec(spec)
+    return framework_of(q).plan(attention, spec, q, k, v, bool(return_lse), backend)
 
 
 def attention_backward(

@@ -150,7 +150,7 @@ def test_a_thousand_lengths_stay_on_the_first_kernels_and_caches_stay_bounded(in
     toy.forward = lambda problem, config: toy.bound.append(config) or (lambda q, *_: (q, None))
     run_lengths(random.Random(0).sample(range(1, 1001), 1000), backend="toy")
     assert set(toy.bound) == set(toy.bound[: history.FEW_SHAPES])
-    assert len(torch_eager._calls) <= 512
+    assert len(torch_eager.calls) <= 512
     assert [len(seen.shapes) for seen in history._seen.values()] == [history.MANY_SHAPES]
 
 

@@ -33,6 +33,12 @@ def record(problem: Problem, label: str) -> None:
         seen.shapes.append(_shape(problem))
 
 
+def expect_many(problem: Problem) -> None:
+    """Treats a call that has been recorded as if it had already come in many other shapes."""
+    if (seen := _seen.get(_structure(problem))) is not None:
+        seen.shapes[:] = [(-1, -1, -1)] * MANY_SHAPES
+
+
 def lengths_vary(problem: Problem) -> bool:
     """Whether this call has come in so many shapes that it pays to compile now what other lengths will need."""
     seen = _seen.get(_structure(problem))

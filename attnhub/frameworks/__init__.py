@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import importlib
 import sys
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from attnhub.dispatch.backend import Gradients
 from attnhub.errors import SpecError
@@ -21,6 +22,16 @@ class Framework(Protocol):
         self, spec: Spec, q: Array, k: Array, v: Array, lse: bool, name: str | None, batch: Batch
     ) -> tuple[Array, Array]:
         """out and lse; the second only if asked for."""
+
+    def attention_into(
+        self, out: Array, attend: Callable[[], tuple[Array, Array]], spec: Spec, q: Array, k: Array, v: Array
+    ) -> tuple[Array, Array]:
+        """What `attend` gives, but with `out` for its first result."""
+
+    def plan(
+        self, attend: Callable[..., Any], spec: Spec, q: Array, k: Array, v: Array, lse: bool, backend: str | None
+    ) -> Callable[..., Any]:
+        """Compiles the call, and gives a function like `attend`, which is `attnhub.attention`."""
 
     def backward(
         self, spec: Spec, q: Array, k: Array, v: Array, residuals: dict[str, Array], name: str | None, batch: Batch
@@ -50,7 +61,7 @@ _by_type: dict[type, Framework] = {}
 def framework_of(q: Array) -> Framework:
     found = _by_type.get(type(q))
     if found is None:
-        for name, array_type in (("torch", "Tensor"), ("jax", "Array")):
+        for name, array_type in (("torch", "Tensor"), ("jax", "Array"), ("jax", "ShapeDtypeStruct")):
             if isinstance(q, getattr(sys.modules.get(name), array_type, ())):
                 found = _by_type[type(q)] = importlib.import_module(f"attnhub.frameworks.{name}")
                 return found

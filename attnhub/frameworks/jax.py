@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from attnhub.dispatch import tuning
 from attnhub.dispatch.backend import Gradients
 from attnhub.dispatch.bounded import BoundedCache
 from attnhub.dispatch.capabilities import interpreting
-from attnhub.dispatch.naming import find
+from attnhub.dispatch.naming import find, named
 from attnhub.errors import SpecError, UnsupportedError
 from attnhub.frameworks.batch import Batch
 from attnhub.frameworks.jax_devices import described, placement
@@ -50,6 +50,20 @@ def attention(spec: Spec, q: Array, k: Array, v: Array, lse: bool, name: str | N
     _check_contents(problem, arrays)
     out, *rest = function(q, k, v, *arrays)
     return out, rest[0] if rest else None
+
+
+def attention_into(out: Array, attend: Callable[[], Any], spec: Spec, q: Array, k: Array, v: Array) -> NoReturn:
+    raise SpecError("JAX's arrays are immutable, so out= is for torch only.")
+
+
+def plan(attend: Callable[..., Any], spec: Spec, q: Array, k: Array, v: Array, lse: bool, backend: str | None) -> Any:
+    jitted = jax.jit(attend, static_argnames=("return_lse", "backend"))
+    jitted.lower(spec, q, k, v, return_lse=lse, backend=named(backend)).compile()
+
+    def planned(*call: Any, return_lse: bool = False, backend: str | None = backend, **others: Any) -> Any:
+        return jitted(*call, return_lse=return_lse, backend=named(backend), **others)
+
+    return planned
 
 
 def backward(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from torch.compiler import is_dynamo_compiling
 
 from attnhub.dispatch import tuning
 from attnhub.dispatch.backend import Gradients
+from attnhub.dispatch.naming import named
 from attnhub.errors import SpecError, UnsupportedError
-from attnhub.frameworks import torch_arrays, torch_eager, torch_private
-from attnhub.frameworks.batch import Batch
+from attnhub.frameworks import torch_arrays, torch_eager, torch_out, torch_plan, torch_private
+from attnhub.frameworks.batch import Batch, batch_of, flatten_call
 from attnhub.frameworks.seeds import DROPOUT, seeded
 from attnhub.frameworks.torch_arrays import autocast, check_tensors, without_autocast
 from attnhub.frameworks.torch_eager import RESIDUALS, forward
@@ -69,6 +71,23 @@ def _needs_operator(q: Tensor, *others: Any) -> bool:
 
 def _distributed(x: Tensor) -> bool:
     return hasattr(x, "device_mesh")
+
+
+def attention_into(out: Tensor, attend: Callable[[], Any], spec: Spec, q: Tensor, k: Tensor, v: Tensor) -> Any:
+    inputs = [q, k, v, *spec.arrays]
+    if not all([type(x) is Tensor for x in inputs]):  # noqa: C419
+        check_inputs(spec, q, k, v, wrapped=True)
+    return torch_out.write(out, attend, inputs, in_place=not _needs_operator(*inputs, out))
+
+
+def plan(
+    attend: Callable[..., Any], spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, backend: str | None
+) -> Any:
+    batch = batch_of(spec, q)
+    spec, q, k, v = flatten_call(batch, _with_any_seed(spec, q), *autocast(q, k, v))
+    check_inputs(spec, q, k, v)
+    torch_plan.bind_ahead(key_of(spec, q, k, v, lse, named(backend), batch))
+    return torch_plan.planned(attend, backend)
 
 
 def backward(

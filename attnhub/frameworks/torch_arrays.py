@@ -58,7 +58,7 @@ def signature(x: Tensor) -> tuple[Any, ...]:
 
 
 def tf32(q: Tensor) -> bool:
-    return q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return q.dtype is torch.float32 and q.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def check_tensors(tensors: dict[str, Tensor], device: torch.device, *, wrapped: bool = False) -> None:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, is_grad_enabled
 
-from attnhub.dispatch.backend import Backward, Forward, Gradients
+from attnhub.dispatch.backend import Forward, Gradients
 from attnhub.dispatch.call import by_slot, require_backward
 from attnhub.dispatch.choice import Choice
-from attnhub.dispatch.families import Families
+from attnhub.dispatch.families import Bound, Families
 from attnhub.errors import UnsupportedError
 from attnhub.frameworks.torch_arrays import autocasting, make_contiguous, make_readable, without_autocast
 from attnhub.frameworks.torch_key import Described, Key
@@ -87,7 +87,7 @@ class Call:
     def __init__(self, key: Key, forward: Forward, facts: Facts, relative: Problem) -> None:
         self.key, self.forward, self.facts, self.relative = key, forward, facts, relative
         self._problem: Problem | None = None
-        self._backwards: dict[Key, tuple[Backward, bool]] = {}
+        self._backwards: dict[Key, Bound[bool]] = {}
 
     @property
     def problem(self) -> Problem:
@@ -110,19 +110,20 @@ class Call:
             return without_autocast(q, self.backward, q, k, v, arrays, out, lse, dout, dlse)
         # Saved-tensor hooks, such as offloading's, may hand back other strides than the forward pass saw.
         stored = (dlse is not None, *[(x.stride(), x.data_ptr() & 15) for x in (q, k, v, dout, *arrays)])
-        run, copies = self._backwards.get(stored) or self._bind_backward(stored)
+        run, copies, _ = self._backwards.get(stored) or self.bind_backward(stored)
         if copies:
             q, k, v, dout = map(make_readable, (q, k, v, dout))
         dlse = None if dlse is None else make_contiguous(dlse)
-        return run(q, k, v, arrays, make_contiguous(out), make_contiguous(lse), dout, dlse)
+        gradients: Gradients = run(q, k, v, arrays, make_contiguous(out), make_contiguous(lse), dout, dlse)
+        return gradients
 
-    def _bind_backward(self, stored: Key) -> tuple[Backward, bool]:
+    def bind_backward(self, stored: Key) -> Bound[bool]:
         key = self.key, self.facts.differentiated, stored
-        run, copies, _ = backwards.find(key) or backwards.bind(key, Described.of(self.key).name)
+        found = backwards.find(key) or backwards.bind(key, Described.of(self.key).name)
         if len(self._backwards) >= _LAYOUTS:
             self._backwards.clear()
-        self._backwards[stored] = run, copies
-        return run, copies
+        self._backwards[stored] = found
+        return found
 
 
 def reads_contents(problem: Problem) -> bool:

@@ -33,7 +33,7 @@ from attnhub.spec.spec import Spec
 
 RESIDUALS = ("out", "lse", "dout", "dlse")
 
-_calls: BoundedCache[Call] = BoundedCache()
+calls: BoundedCache[Call] = BoundedCache()
 _backward_calls: BoundedCache[Call] = BoundedCache()
 
 
@@ -41,7 +41,7 @@ def forward(
     spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None, batch: Batch, origin: Origin | None = None
 ) -> Any:
     key = key_of(spec, q, k, v, lse, name, batch, origin)
-    call = _calls.get(key) or _calls.add(key, Call(key, *(forwards.find(key) or _bind(key, spec, q, k, v, name))))
+    call = calls.get(key) or calls.add(key, Call(key, *(forwards.find(key) or _bind(key, spec, q, k, v, name))))
     copies, training, checks_contents, _ = call.facts
     if checks_contents:
         check_spec_contents(call.problem, spec)
@@ -93,5 +93,5 @@ def check_spec_contents(problem: Problem, spec: Spec) -> None:
 
 def forget() -> None:
     """Drops every choice made so far."""
-    for cache in (_calls, _backward_calls, forwards, backwards):
+    for cache in (calls, _backward_calls, forwards, backwards):
         cache.clear()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ __all__ = [
     "never_compile",
     "plain_apply",
     "register_pytree_node",
+    "tensor_guard",
     "transforming",
     "watched",
 ]
@@ -68,6 +69,16 @@ def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the tensor is its own storage, and not a wrapper such as DTensor or those of torch.func."""
     wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return not wraps and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def tensor_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Says in C whether as many distinct tensors have these types, devices, shapes, strides and need of gradients.
+
+    The dispatch keys in force must be the same too, those of dispatch modes aside.
+    """
+    sizes, strides = [[*x.shape] for x in tensors], [[*x.stride()] for x in tensors]
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[no-any-return]
 
 
 def watched() -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +18,21 @@ from attnhub.spec.problem import ArrayInfo, Device
 from attnhub.spec.symbolic import Symbol, current, define, listing
 
 _ALIGNMENT = 256
+
+
+class _Destination(threading.local):
+    """The caller's `out=`, contiguous and aligned. It serves as the next run's first result, if that fits it."""
+
+    tensor: Tensor | None = None
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor | None:
+        tensor, self.tensor = self.tensor, None
+        if tensor is None or tensor.dtype is not dtype or tensor.numel() != math.prod(shape):
+            return None
+        return tensor if tensor.shape == shape else tensor.view(shape)
+
+
+destination = _Destination()
 
 
 def runner(
@@ -31,7 +48,11 @@ def runner(
     body = _Body()
     tensors = {buffer: f"t{n}" for n, buffer in enumerate((*inputs, *allocated))}
     lines = [f"{listing([tensors[buffer] for buffer in inputs])} = given"]
-    lines += [f"{tensors[buffer]} = {body.call(_allocation(buffer, device))}" for buffer in allocated]
+    for buffer in allocated:
+        lines.append(f"{tensors[buffer]} = {body.call(_allocation(buffer, device))}")
+        if buffer is results[0] and not buffer.zeroed:
+            taken = body.call(Call(destination.take, [tuple(buffer.shape), getattr(torch, buffer.dtype)]))
+            lines[-1] = f"if destination.tensor is None or ({tensors[buffer]} := {taken}) is None: {lines[-1]}"
     if temporaries:
         lines.append(f"scratch = {body.call(_allocation(Buffer((size,), 'uint8'), device))}")
         lines.append("start = scratch.data_ptr()")
@@ -78,7 +99,7 @@ class _Body:
 
 @functools.lru_cache(maxsize=256)
 def _compiled(lines: tuple[str, ...]) -> Callable[..., Any]:
-    return define(["constants", "token", "given"], lines, {"current": current})
+    return define(["constants", "token", "given"], lines, {"current": current, "destination": destination})
 
 
 def _allocation(buffer: Buffer, device: Device) -> Call:

@@ -28,6 +28,7 @@ TRAIN = Case.of("train", b=1, sq=256, hq=32, hk=8, d=128, mask="causal", train=T
 KINDS = {  # each with its target in microseconds
     "repeated": (replace(TRAIN, train=False), 15),
     "repeated decode": (DECODE, 15),
+    "planned": (replace(TRAIN, train=False), 10),
     "with autograd": (TRAIN, 25),
     "new length": (DECODE, 25),
     "new length and strides": (DECODE, 25),
@@ -52,11 +53,12 @@ def host_rows(device: str, backends: Sequence[str | None], *, tiny: bool) -> Ite
         inputs = make_inputs(case, device, train=case.train)
         calls = _calls(kind, make_spec(inputs), inputs.q, inputs.k, inputs.v)
         for backend in backends:
-            timed = [functools.partial(attnhub.attention, *call, backend=backend) for call in calls]
+            attend = attnhub.plan(*calls[0], backend=backend) if kind == "planned" else attnhub.attention
+            timed = [functools.partial(attend, *call, backend=backend) for call in calls]
             microseconds = _median_us(timed, device)
             runs = attnhub.explain(*calls[-1], return_lse=case.train, backend=backend).forward
             yield HostRow(kind, backend or "auto", str(runs), microseconds)
-        if kind == "new q_offset":  # SDPA has none.
+        if kind in ("planned", "new q_offset"):  # SDPA has neither.
             continue
         sdpa = functools.partial(scaled_dot_product_attention, is_causal=case.causal, enable_gqa=True)
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN would build a plan for each length
