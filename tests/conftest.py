@@ -23,3 +23,10 @@ def quick_compiles():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+def pytest_collection_modifyitems(items):
+    """Mosaic's interpreter takes seconds a case, so unless cases are asked for, `test_pallas.py` stands in for them."""
+    if "ATTNHUB_CONFORMANCE" not in os.environ:
+        jobs = (getattr(item, "callspec", None) and item.callspec.params.get("job") for item in items)
+        items[:] = [item for item, job in zip(items, jobs, strict=True) if getattr(job, "backend", "") != "pallas"]

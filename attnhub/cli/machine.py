@@ -96,6 +96,7 @@ def _summary(declared: Capabilities) -> str:
         *(f"{name} {_numbers(allowed)}" for name, allowed in declared.sizes.items()),
         "every feature" if declared.features == FEATURES else ", ".join(sorted(declared.features)) or "no features",
         *["interpreted"] * declared.interpreted,
+        *["only when named"] * declared.named_only,
         *declared.missing_packages(),
     ]
     return "; ".join(parts)

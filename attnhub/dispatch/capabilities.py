@@ -29,6 +29,8 @@ class Capabilities:
         sizes: the values allowed for any other of `Problem`'s sizes, by name: `{"b": range(2**16)}`.
         packages: the modules needed, each with the command that installs it.
         interpreted: for tests: runs only when named, and with ATTNHUB_INTERPRET=1.
+        named_only: runs only when named.
+        capturable: False if, from torch, it raises UnsupportedError while a CUDA graph is being captured.
     """
 
     passes: Set[Pass] = frozenset({"forward", "backward"})
@@ -41,10 +43,14 @@ class Capabilities:
     sizes: Mapping[Literal["b", "sq", "sk", "hq", "hk"], Sequence[int]] = dataclasses.field(default_factory=dict)
     packages: Mapping[str, str] = dataclasses.field(default_factory=dict)
     interpreted: bool = False
+    named_only: bool = False
+    capturable: bool = True
 
     def __post_init__(self) -> None:
         if unknown := sorted(set(self.features) - FEATURES):
             raise ValueError(f"Unknown features {unknown}. The known ones are {sorted(FEATURES)}.")
+        if not (self.capturable or self.named_only):
+            raise ValueError("What is not capturable must be named_only: a call may be captured after it is chosen.")
 
     def missing_packages(self) -> list[str]:
         return [f"needs {module}: {install}" for module, install in self.packages.items() if not _installed(module)]
@@ -67,6 +73,8 @@ class Capabilities:
         reasons = self.wrong_place(problem) + self.missing_packages()
         if self.interpreted and not (named and interpreting()):
             reasons.append(f"runs on {problem.device.platform} only when named and ATTNHUB_INTERPRET=1 is set")
+        if self.named_only and not named:
+            reasons.append(f"runs from {problem.framework} only when named")
         if problem.dtype not in self.dtypes:
             reasons.append(f"does not take {problem.dtype}")
         sizes = dict.fromkeys((problem.d, problem.d_v))

@@ -17,7 +17,7 @@ from attnhub.dispatch.backend import API_VERSION, Backend
 from attnhub.dispatch.capabilities import Capabilities
 
 hookimpl = pluggy.HookimplMarker("attnhub")
-BUILT_IN = ("cute", "triton", "native", "portable")
+BUILT_IN = ("cute", "triton", "pallas", "native", "portable")
 
 
 class _Hooks:

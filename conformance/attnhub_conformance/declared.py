@@ -26,6 +26,9 @@ class Declared:
         def covers(asked: Problem) -> bool:
             return not isinstance(capabilities, str) and not reasons_against(capabilities, asked)
 
+        self.capturable = isinstance(capabilities, str) or all(
+            one.capturable for one in capabilities if not one.reasons(problem)
+        )
         learned = () if call.frozen else problem.differentiable
         self.backward = covers(for_backward(problem, dlse=call.has_dlse, differentiated=learned))
         lse = covers(dataclasses.replace(problem, features=problem.features | {"lse"}))

@@ -58,6 +58,7 @@ def environment(device: str) -> Iterator[None]:
     wanted = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     if device == "cpu":
         wanted |= {"ATTNHUB_INTERPRET": "1", "JAX_PLATFORMS": "cpu", "XLA_FLAGS": _XLA_ON_A_CPU}
+        wanted |= {"PJRT_NPROC": "16"}  # In Mosaic's interpreter, each warpgroup blocks one of XLA's threads.
         wanted |= {"JAX_NUM_CPU_DEVICES": "2"}
     else:  # Workers share the card.
         wanted |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_FLAGS": _XLA_ON_A_GPU}

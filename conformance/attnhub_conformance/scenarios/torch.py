@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from attnhub import UnsupportedError
 from attnhub_conformance.call import Call
 from attnhub_conformance.case import Case
 from attnhub_conformance.compare import Nonconformance, require_same_bits
+from attnhub_conformance.declared import Declared
 from attnhub_conformance.drivers.base import Arrays, Form, Function, attend, differentiated
 from attnhub_conformance.drivers.torch import TorchDriver, with_gradients
 from attnhub_conformance.dtypes import FORMATS
@@ -18,7 +20,7 @@ from attnhub_conformance.inputs import inputs
 from attnhub_conformance.reference import Expected, reference
 from attnhub_conformance.scenarios.common import stacked, with_wide_q_and_k
 from attnhub_conformance.specs import build_spec
-from attnhub_conformance.trial import Trial
+from attnhub_conformance.trial import Trial, must_raise
 
 
 def autocast(trial: Trial, case: Case) -> None:
@@ -141,6 +143,10 @@ def graph(trial: Trial, case: Case) -> None:
     with torch.cuda.stream(stream):
         function(static)
     torch.cuda.synchronize()
+    if not Declared(trial.backend, first, static).capturable:
+        with torch.cuda.graph(captured, stream=stream), must_raise(UnsupportedError, "while a graph is captured"):
+            function(static)
+        return
     with torch.cuda.graph(captured, stream=stream):
         results = function(static)
     for call in case.calls:
