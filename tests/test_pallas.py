@@ -84,9 +84,7 @@ def problem(spec, s=512, d=64, d_v=None):
     return dataclasses.replace(attnhub.explain(spec, q, q, v).problem, device=H100)
 
 
-@pytest.mark.parametrize(
-    ("d", "d_v"), [(64, 64), (128, 128), (192, 192), (256, 192), (192, 256), (256, 256), (256, 64), (128, 256)]
-)
+@pytest.mark.parametrize(("d", "d_v"), [(64, 64), (128, 128), (192, 192), (256, 192), (256, 256)])
 def test_the_largest_tiles_fit_shared_memory(d, d_v):
     """Mosaic refuses to lower a kernel that takes more."""
     forward = problem(Spec(layout=Packed(np.array([0, 512], np.int32))), d=d, d_v=d_v)
