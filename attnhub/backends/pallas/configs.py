@@ -27,6 +27,7 @@ class BackwardConfig(NamedTuple):
     tile_q: int
     tile_k: int
     dout_stages: int = 2
+    kv_stages: int = 1
 
 
 def chunks(width: int) -> int:
@@ -57,8 +58,7 @@ def splits_of(p: Problem, config: BackwardConfig) -> int:
 def candidates(p: Problem) -> list[Candidate]:
     if p.which == "forward":
         return [Candidate(config, _forward_time(p, config)) for config in _forward_configs(p)]
-    config = _backward_config(p)
-    return [Candidate(config, _backward_time(p, config))]
+    return [Candidate(config, _backward_time(p, config)) for config in _backward_configs(p)]
 
 
 def _forward_configs(p: Problem) -> list[ForwardConfig]:
@@ -73,14 +73,14 @@ def _forward_configs(p: Problem) -> list[ForwardConfig]:
     return [ForwardConfig(128, 96 if 16 * d + 24 * (d + d_v) <= 192 else 64, q_stages=1)]
 
 
-def _backward_config(p: Problem) -> BackwardConfig:
+def _backward_configs(p: Problem) -> list[BackwardConfig]:
     """With 128 keys, dq must come to one piece for each consumer."""
     d, d_v = chunks(p.d), chunks(p.d_v)
     if d == d_v == 1:
-        return BackwardConfig(128, 128)
+        return [BackwardConfig(128, 128), *[BackwardConfig(64, 64, kv_stages=2)] * (p.sk <= ROWS)]
     if d == 2 and d_v <= 2:
-        return BackwardConfig(64, 128)
-    return BackwardConfig(64, 64, dout_stages=1 if d == d_v == 4 else 2)
+        return [BackwardConfig(64, 128)]
+    return [BackwardConfig(64, 64, dout_stages=1 if d == d_v == 4 else 2)]
 
 
 def _forward_time(p: Problem, c: ForwardConfig) -> float:

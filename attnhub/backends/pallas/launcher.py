@@ -90,8 +90,9 @@ def _row_statistics(
 
 
 def _order(p: Problem, batch: int, heads: int, tiles: int, head_bytes: float) -> Order:
-    most = 1 if is_even(p) else max(min(int(_L2_SHARE / head_bytes), batch * heads), 1)
-    together = next(n for n in range(most, 0, -1) if batch * heads % n == 0)
+    """A section has two tasks for each block if it can, or its longest walk would outlast the others."""
+    least = 1 if is_even(p) else max(_L2_SHARE // head_bytes, 2 * p.device.cores / tiles)
+    together = next((n for n in range(math.ceil(least), batch * heads) if batch * heads % n == 0), batch * heads)
     return Order(batch, heads, tiles, together, p.which == "forward", is_even(p), p.device.cores)
 
 

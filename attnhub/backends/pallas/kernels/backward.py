@@ -93,8 +93,8 @@ class Backward:
     def scratch(self, results: Results) -> Shared:
         p, c = self.problem, self.config
         return Shared(
-            Ring.scratch(1, c.tile_k, p.d, p.dtype, 2),
-            Ring.scratch(1, c.tile_k, p.d_v, p.dtype, 2),
+            Ring.scratch(c.kv_stages, c.tile_k, p.d, p.dtype, 2),
+            Ring.scratch(c.kv_stages, c.tile_k, p.d_v, p.dtype, 2),
             Ring.scratch(2, c.tile_q, p.d, p.dtype, 2, riders=1),
             Ring.scratch(c.dout_stages, c.tile_q, p.d_v, p.dtype, 2),
             plgpu.MemorySpace.SMEM((2, 2, c.tile_q), jnp.float32),

@@ -82,9 +82,9 @@ class Block(NamedTuple):
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
         def load_and_post(task: Task, walked: Value) -> Value:
-            following = self.machine.take_number(self.taken)
+            # Taken only now: a block that reserved its next task at the start of a long one would finish last.
             walked, slot = load(task, walked), task.n & _SLOTS - 1
-            self.machine.post(self.numbers.at[pl.ds(slot, 1)], following + self.order.blocks)
+            self.machine.take_number(self.taken, self.numbers.at[pl.ds(slot, 1)])
             plgpu.barrier_arrive(self.posted.at[slot])
             return walked
 
@@ -108,7 +108,7 @@ class Block(NamedTuple):
             n, number, walked = state
             walked, slot = work(order.task(n, number), walked), n & _SLOTS - 1
             plgpu.barrier_wait(self.posted.at[slot])
-            return n + 1, self.numbers[slot], walked
+            return n + 1, self.numbers[slot] + order.blocks, walked
 
         lax.while_loop(lambda state: state[1] < order.tasks, step, (zero, block, zero))
 

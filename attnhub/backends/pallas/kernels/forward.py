@@ -121,7 +121,6 @@ class Forward:
             if c.consumers > 1:
                 machine.give_turn(following)
             state, weights, rescale = absorb(n, 1, products, state)
-            machine.settle(state.sums)
             total = machine.wait(0, total)
             shared.v.free(walked + n - 1)
             return state, weights.astype(p.dtype), total * along_rows(rescale, d_v)

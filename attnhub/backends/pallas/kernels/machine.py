@@ -27,23 +27,16 @@ class Interpreted:
         """The product, once it is done. `later` counts those started since, which run on."""
         return product
 
-    def settle(self, x: Value) -> None:
-        """Keeps the next `wait` from coming before the work on x, which has no negative entry."""
-
     def take_turn(self, consumer: Value) -> None:
         """Waits for `give_turn(consumer)`. Turns only keep the tensor cores busy, and protect no memory."""
 
     def give_turn(self, consumer: Value) -> None:
         pass
 
-    def take_number(self, counter: Ref) -> Value:
-        """Atomically counts up. The count before is good only for arithmetic and `post`: one lane holds it."""
-        number = counter[0]
+    def take_number(self, counter: Ref, slot: Ref) -> None:
+        """Atomically."""
+        slot[0] = number = counter[0]
         counter[0] = number + 1
-        return number
-
-    def post(self, slot: Ref, number: Value) -> None:
-        slot[0] = number
 
     def store(self, chunk: Ref, x: Value) -> None:
         """Without bank conflicts."""

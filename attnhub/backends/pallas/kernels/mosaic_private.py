@@ -69,35 +69,19 @@ class Hopper:
 
         return _inline(emit, [(product, MATRIX)], _type(product.shape, jnp.float32))
 
-    def settle(self, x: Value) -> None:
-        """ptxas 13.0 moves a wait up to the start of its basic block. A loop, which hardly ever repeats, starts one."""
-
-        def emit(array: Any) -> None:
-            ptx = "{ .reg .pred p; .reg .b32 x; again: mov.u32 x, %clock; setp.eq.u32 p, x, 0; @p bra.uni again; }"
-            utils.inline_ptx(ptx, *_entries(array)[::-1])
-
-        _inline(emit, [(x, MATRIX)])
-
     def take_turn(self, consumer: Value) -> None:
         _named_barrier("sync", consumer)
 
     def give_turn(self, consumer: Value) -> None:
         _named_barrier("arrive", consumer)
 
-    def take_number(self, counter: Ref) -> Value:
-        def emit(ref: Any) -> Any:
-            ptx = "{ .reg .pred p; setp.eq.u32 p, $2, 0; mov.u32 $0, 0; @p atom.relaxed.gpu.add.u32 $0, [$1], 1; }"
-            number = utils.inline_ptx(ptx, utils.memref_ptr(ref), _lane(), result_types=_i32(), has_side_effects=True)
-            return mgpu.FragmentedArray.splat(number, (), is_signed=True)
+    def take_number(self, counter: Ref, slot: Ref) -> None:
+        def emit(source: Any, target: Any) -> None:
+            with utils.when(arith.cmpi(arith.CmpIPredicate.eq, _lane(), _int(0))):
+                ptx = "{ .reg .b32 n; atom.relaxed.gpu.add.u32 n, [$0], 1; st.shared.u32 [$1], n; }"
+                utils.inline_ptx(ptx, utils.memref_ptr(source), _address(target))
 
-        return _inline(emit, [(counter, _PLAIN)], plgpu.ShapeDtypeStruct((), jnp.int32, layout=_SCALAR))
-
-    def post(self, slot: Ref, number: Value) -> None:
-        def emit(ref: Any, x: Any) -> None:
-            first = arith.cmpi(arith.CmpIPredicate.eq, _lane(), _int(0))
-            utils.inline_ptx("st.shared.u32 [$0], $1;", _address(ref), x.registers.item(), predicate=first)
-
-        _inline(emit, [(slot, _PLAIN), (number, _SCALAR)])
+        _inline(emit, [(counter, _PLAIN), (slot, _PLAIN)])
 
     def store(self, chunk: Ref, x: Value) -> None:
         def emit(ref: Any, array: Any) -> None:
