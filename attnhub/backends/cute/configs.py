@@ -13,4 +13,4 @@ def candidates(p: Problem) -> list[Candidate]:
         return [Candidate(C(2, 128, 2, 2) if w <= 128 else C(2, 80, 2, 1), 1e9)]
     if w <= 128:
         return [Candidate(B(C(2, 64, 3, 2), C(2, 64, 2, 2)), 1e9)]
-    return [Candidate(B(C(2, 48, 2, 1), C(2, 48, 2, 1), True), 1e9)]
+    return [Candidate(B(C(2, 48, 2, 1), C(2, 64, 2, 1, turns=False, paired=True)), 1e9)]

@@ -9,7 +9,7 @@ from typing import Any
 from attnhub.backends.cute.arguments import Maps, Order, Planes, Residuals, Work
 from attnhub.backends.cute.operands import Large, Operands
 from attnhub.backends.cute.schedule import BackwardConfig, schedule, static_for
-from attnhub.backends.cute.static import ROW_BLOCK, SURVEYED, Config, Static
+from attnhub.backends.cute.static import ROW_BLOCK, SURVEYED, Config
 from attnhub.frameworks.cute import Box, Buffer, Kernel, Launch, Program, TensorMap, Wide
 from attnhub.plugin import Problem
 
@@ -42,11 +42,10 @@ def backward_program(p: Problem, config: BackwardConfig) -> Program:
         blocks = x.slots * planes.folds * _ceil(planes.rows, _SMALL // 4)
         launches.append(_launch("stats:prepare", c, blocks, (given, planes, sums, x.data)))
     else:
-        queries = walkers.pop(0)
+        queries = walkers[0]
         maps = queries.maps([x.q, dout], [x.k, x.v], [made["dq"]])
-        launches.append(queries.launch("backward:query_gradients", maps, given, planes))
-    for keys in walkers:
-        launches += _key_gradients(x, keys, dout, made, stats, sums, planes)
+        launches.append(queries.launch("query_gradients:query_gradients", maps, given, planes))
+    launches += _key_gradients(x, walkers[-1], dout, made, stats, sums, planes)
     if sums is not None:
         blocks = x.slots * planes.folds * _ceil(planes.rows // ROW_BLOCK * 4 * _ceil(p.d, 16), _SMALL)
         launches.append(_launch("sums:round_dq", c, blocks, (sums, planes, made["dq"].tokens, p.scale)))
@@ -68,7 +67,7 @@ def _key_gradients(
     strides = tuple(Wide(4 * planes.rows * count) for count in (1, 2, 2 * planes.folds))
     stats_map = TensorMap(stats, stats.shape[::-1], strides, Box("float32", (c.config.step, 2, 1, 1), 0))
     maps = keys.maps([x.k, x.v], [x.q, dout], parts)._replace(stats=stats_map)
-    launches = [keys.launch("backward:key_gradients", maps, dq, planes)]
+    launches = [keys.launch("key_gradients:key_gradients", maps, dq, planes)]
     for part, total in zip(parts, totals, strict=True):
         if part is not total:
             quads = math.prod(total.buffer.shape) // 4

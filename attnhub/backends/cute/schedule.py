@@ -16,22 +16,14 @@ from attnhub.plugin import Problem, typical
 class BackwardConfig:
     dq: Config | None  # None has the kernel of dk and dv add dq as well, in no fixed order
     dkv: Config
-    apart: bool = False  # dk and dv take a launch each: a fifth matmul, but half the accumulators
 
     def __str__(self) -> str:
-        return (
-            f"dq+dkv:{self.dkv}" if self.dq is None else f"dq:{self.dq},{'dk+dv' if self.apart else 'dkv'}:{self.dkv}"
-        )
+        return f"dq+dkv:{self.dkv}" if self.dq is None else f"dq:{self.dq},dkv:{self.dkv}"
 
     @property
     def kernels(self) -> list[tuple[tuple[str, ...], Config]]:
         """What each makes."""
-        if self.dq is None:
-            return [(("dq", "dk", "dv"), self.dkv)]
-        return [
-            (("dq",), self.dq),
-            *((makes, self.dkv) for makes in ([("dk",), ("dv",)] if self.apart else [("dk", "dv")])),
-        ]
+        return [(("dq", "dk", "dv"), self.dkv)] if self.dq is None else [(("dq",), self.dq), (("dk", "dv"), self.dkv)]
 
 
 class Schedule(NamedTuple):
@@ -45,7 +37,7 @@ class Schedule(NamedTuple):
 def static_for(p: Problem, makes: tuple[str, ...], config: Config, *, split: bool = False) -> Static:
     arrays = tuple(Stored(info.dtype, info.strides[-1:] == (1,)) for info in p.arrays)
     kept = None if p.dropout is None else p.dropout.keep
-    flags = ("dk" in makes or "dv" in makes, p.layout == "packed", "lengths" in p.features)
+    flags = ("dk" in makes, p.layout == "packed", "lengths" in p.features)
     graphs = Graphs.of(*flags, arrays, p.sequences, p.mask, p.score, kept, p.slots.sinks)
     direct = "float32" if split else None
     if makes == ("out",) and (config.own_stages == 1 or p.out_dtype != p.dtype):

@@ -26,14 +26,15 @@ class Config:
     turns: bool = True  # the groups take turns at the tensor cores
     held: bool = False  # the owned operands are kept in registers
     producer_registers: int = 40
+    paired: bool = False  # two groups own the same 64 keys, one for dk and one for dv
 
     def __str__(self) -> str:
-        marks = f"x{self.resident}" * (self.resident > 1) + "t" * self.turns + "h" * self.held
+        marks = f"x{self.resident}" * (self.resident > 1) + "t" * self.turns + "h" * self.held + "p" * self.paired
         return f"{self.rows}x{self.step}s{self.own_stages}{self.stages}r{self.producer_registers}{marks}"
 
     @property
     def rows(self) -> int:
-        return 64 * self.groups
+        return 64 if self.paired else 64 * self.groups
 
     @property
     def threads(self) -> int:
@@ -185,8 +186,8 @@ class Static:
 
     @property
     def own(self) -> tuple[Tile, ...]:
-        """q and dout, or k and v, as far as they are needed."""
-        widths = (self.d,) if self.makes in (("out",), ("dv",)) else (self.d, self.d_v)
+        """q, or q and dout, or k and v."""
+        widths = (self.d,) if self.forward else (self.d, self.d_v)
         return self._tiles(self.config.rows, widths, queries=not self.graphs.own_keys)
 
     @property
@@ -216,6 +217,11 @@ class Static:
         return Tile(self.config.rows * self.adds_dq, self.config.step, math.gcd(self.config.step // self.dq_parts, 64))
 
     @property
+    def exchanged_bytes(self) -> int:
+        """Of that, or else of the weights that a pair of groups hands over."""
+        return 64 * 4 * self.config.step if self.config.paired else self.exchanged.size
+
+    @property
     def dq_bytes(self) -> int:
         """A warp's share of a step's dq: 16 columns in float32."""
         return 64 * self.config.step // self.dq_parts * self.adds_dq
@@ -230,7 +236,7 @@ class Static:
         """With the barriers and notes: 48 bytes for each owned stage, 64 for each walked one, and 544 besides."""
         config, step = self.config, sum(tile.size for tile in self.walked) + self.stats_bytes
         staged = config.own_stages * (sum(self.own_sizes) + 48) + config.stages * (step + 64)
-        return staged + 2 * self.exchanged.size + 4 * config.groups * self.dq_bytes + 544
+        return staged + 2 * self.exchanged_bytes + 4 * config.groups * self.dq_bytes + 544
 
     def _tiles(self, rows: int, widths: tuple[int, ...], *, queries: bool) -> tuple[Tile, ...]:
         return tuple(Tile(rows, width, panel_for(self.d, self.d_v), self.fold if queries else 1) for width in widths)

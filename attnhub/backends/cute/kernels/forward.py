@@ -23,7 +23,7 @@ from attnhub.backends.cute.kernels.pipeline import Stage
 from attnhub.backends.cute.kernels.planner import CLOSES, DONE, OPENS, Item
 from attnhub.backends.cute.kernels.roles import Consumer, Owned, divide_roles
 from attnhub.backends.cute.kernels.rows import FAULTY, VALID, Rows
-from attnhub.backends.cute.kernels.scores import rows_scope, scores_of
+from attnhub.backends.cute.kernels.scores import Entries, rows_scope
 from attnhub.backends.cute.kernels.softmax import Softmax
 from attnhub.backends.cute.static import Static
 
@@ -66,7 +66,8 @@ class _Current:
 
 def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: Static) -> None:
     current, softmax = _Current(me, c), Softmax(c.natural)
-    total, p = Var(tiles.zeros(c.d_v)), Var(array([Int32(0)] * (c.config.step // 4), 2, -1))
+    no_p = array([Int32(0)] * (c.config.step // 4), 2, -1)
+    total, p = Var(tiles.zeros(c.d_v)), Var(no_p)
     before = Var(Int32(CLOSES | DONE))  # the last step's flags. As there was none, it has nothing to deliver.
     closed, normal = Var(array([Int32(0)] * 5)), Var(array([Float32(0.0)] * 2, 2, 1))
     with repeat() as again:
@@ -87,19 +88,22 @@ def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: 
         if c.direct:
             with when(step.has(OPENS if c.config.held else CLOSES)):
                 hw.arrive(current.stage.empty)
-        scores = scores_of(s, at, own, step, factors, c)
-        weights, rescale, grew = softmax.absorb(scores.s, factors.to_log2)
+        entries, next_p = Entries(at, own, step, c), Var(no_p)
+        s = entries.scores(s, factors)[0]
+        rescale, grew = softmax.absorb(s, factors.to_log2, lambda x: next_p.set(tiles.packed(entries.drop(x), c.dtype)))
+
         (n, *item), its_normal = closed.get(), normal.get()
-        with when(step.has(CLOSES)):  # ptxas 13.4 would move the wait below ahead of the softmax, but for a branch.
+        with when(step.has(CLOSES)):
             closed.set(array([current.stage.n, *own.item]))
             normal.set(_close(softmax, at.given(), own, lse, factors, work, c))
 
         total.set(tiles.finish(out))
         hw.arrive(v.empty)
-        p.set(tiles.packed(scores.drop(weights), c.dtype))
+        # Adding a zero that ptxas cannot see makes the copy. Else it would share p's registers, and wait for each matmul.
+        p.set(each(operator.add, next_p.get(), step.flags >> 31))
         with when(before.get() & (CLOSES | DONE) == CLOSES):
-            me.deliver(Stage(me.shared.own, n), Item(*item), [each(operator.mul, total.get(), its_normal)])
-        with when(grew & (step.flags & OPENS == 0)):
+            me.deliver(Stage(me.shared.own, n), Item(*item), {0: each(operator.mul, total.get(), its_normal)})
+        with when(grew):
             total.set(each(operator.mul, total.get(), rescale))
         before.set(step.flags)
         again(step.flags & DONE == 0)

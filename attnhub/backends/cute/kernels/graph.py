@@ -69,6 +69,9 @@ class Scope:
         """A scope of its own, as a branch or a loop needs: what is traced there does not outlive it."""
         return Scope(self._data, self._graphs, self._known, **self._given | more)
 
+    def knowing(self, part: Expr, value: Values) -> Scope:
+        return Scope(self._data, self._graphs, self._known | {part: value}, **self._given)
+
     def __call__(self, root: Expr) -> Values:
         for part in expr.walk([root], lambda part: part not in self._known):
             if part not in self._known:

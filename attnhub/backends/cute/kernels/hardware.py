@@ -47,6 +47,11 @@ def exp2(x: Value) -> Value:
     return ptx("ex2.approx.ftz.f32 $0, $1;", x, gives=[Float32])[0]
 
 
+def maximum(a: Value, b: Value) -> Value:
+    """Unlike the DSL's, it stays in the branch that asks for it."""
+    return ptx("max.f32 $0, $1, $2;", a, b, gives=[Float32])[0]
+
+
 def approximate(name: str, x: Value) -> Value:
     return ptx(f"{name}.approx{'.ftz' * (name != 'tanh')}.f32 $0, $1;", x, gives=[Float32], pure=True)[0]
 
@@ -166,6 +171,14 @@ def add_out(source: Value, target: Value, size: int) -> None:
 def wait_until_copied_out() -> None:
     """As far as their sources are concerned. Only the lane that started them waits."""
     ptx("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
+
+
+def prefetch(address: Value) -> None:
+    ptx("prefetch.global.L2 [$0];", address)
+
+
+def prefetch_tile(descriptor: Value, corner: Sequence[Value]) -> None:
+    ptx(f"cp.async.bulk.prefetch.tensor.4d.L2.global [$0, {names(1, 4)}];", descriptor, *corner)
 
 
 def prefetch_descriptor(descriptor: Value) -> None:

@@ -80,12 +80,12 @@ class Shared:
         self._base, self._used = cute.arch.get_dyn_smem(Int8, 1024).toint(), 0
         config, warps = c.config, 4 * c.config.groups
         sizes = [(config.own_stages, sum(c.own_sizes)), *((config.stages, tile.size) for tile in c.walked)]
-        own, first, second, exchanged = [(*x, self._take(x[0] * x[1])) for x in (*sizes, (2, c.exchanged.size))]
+        own, first, second, exchanged = [(*x, self._take(x[0] * x[1])) for x in (*sizes, (2, c.exchanged_bytes))]
         self.dq, self.stats = self._take(warps * c.dq_bytes), self._take(config.stages * c.stats_bytes)
         self._arrivals: list[tuple[Value, int]] = []
         self.own = self._ring(*own, 16, (1, warps if c.direct else 1, warps))
         self.walked = [self._ring(*first, 16, (1, warps)), self._ring(*second, 0, (1, warps))]
-        self.exchanged = self._ring(*exchanged, 0, (warps,))
+        self.exchanged = self._ring(*exchanged, 0, (4, 4) if config.paired else (warps,))
         self.planned = self._ring(_PLANNED, 0, 0, 32, (1, 1))
         self.landed = self._ring(1, 0, 0, 0, (1,))  # for a tile that the loader must clean before it is full
         assert self._used <= c.shared_bytes

@@ -57,7 +57,7 @@ def nowhere(work: Work) -> Value:
     return (work.other_tokens + 7) & -8
 
 
-def plan(ring: Ring, work: Work, c: Static) -> None:
+def plan(ring: Ring, prefetch: Callable[[Item], None], work: Work, c: Static) -> None:
     cursor, order = Cursor(ring, writes=True), work.order
 
     def send(item: Item, step: Sequence[Value]) -> None:
@@ -69,6 +69,7 @@ def plan(ring: Ring, work: Work, c: Static) -> None:
     ticket, items = Var(cute.arch.block_idx()[0]), order.tiles * order.planes
     with repeat() as again:
         item = _item(ticket.get(), work, c)
+        prefetch(item)
         _plan_item(item, lambda step: send(item, step), work, c)
         ticket.set(cute.arch.grid_dim()[0] + hw.uniform(hw.take_ticket(work.tickets, hw.lane() == 0)))
         again(ticket.get() < items)
@@ -78,11 +79,11 @@ def plan(ring: Ring, work: Work, c: Static) -> None:
 def _item(ticket: Value, work: Work, c: Static) -> Item:
     """Under a causal mask the longest walks are those of the last queries, the first keys and the last split."""
     order, own = work.order, c.own[0]
-    batch, within = divide(ticket, order.together * order.tiles)
+    batch, within = divide(order.tiles * order.planes - 1 - ticket, order.together * order.tiles)  # from the end
     tile, member = divide(within, least(order.together, order.planes - batch * order.together))
-    rest, head = divide(order.planes - 1 - (batch * order.together + member), order.heads)
+    rest, head = divide(batch * order.together + member, order.heads)
     split, slot = divide(rest, order.slots)
-    return Item(slot, (tile if c.graphs.own_keys else order.tiles - 1 - tile) * own.tokens, head * own.fold, split)
+    return Item(slot, (order.tiles - 1 - tile if c.graphs.own_keys else tile) * own.tokens, head * own.fold, split)
 
 
 def _plan_item(item: Item, send: Callable[[Values], None], work: Work, c: Static) -> None:
@@ -118,10 +119,11 @@ def _plan_item(item: Item, send: Callable[[Values], None], work: Work, c: Static
             table = Table(work, graphs, item.slot, folds, heads_fold)
             _list(run, bounds, table, lambda token, flags: push(token, head, flags), work, c)
         else:
-            # Keys walk backwards: blocks that start one after another then keep close, and share queries in L2.
+            # Backwards. Queries then meet their nearest keys first, which a score function tends to favour, and blocks
+            # of keys that start one after another keep close enough to share queries in L2.
             last = run.start + divide(most(run.stop - run.start - 1, 0), size)[0] * size
             with count(run.start, run.stop, size) as token:
-                push(run.start + last - token if graphs.own_keys else token, head, Int32(0))
+                push(run.start + last - token, head, Int32(0))
     send([*pending.get()[:3], pending.get()[3] | CLOSES])
 
 

@@ -6,7 +6,7 @@ other warpgroup is a consumer, which owns 64 rows and does all the arithmetic.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import cutlass
@@ -16,11 +16,11 @@ from attnhub.backends.cute.arguments import Maps, Work
 from attnhub.backends.cute.kernels import Value, Values, tiles, transfers
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import each, when
-from attnhub.backends.cute.kernels.pipeline import Cursor, Shared, Stage, Turns
+from attnhub.backends.cute.kernels.pipeline import CONSUMERS, Cursor, Shared, Stage, Turns
 from attnhub.backends.cute.kernels.planner import Item, Step, plan
 from attnhub.backends.cute.kernels.rows import Rows, rows_of
 from attnhub.backends.cute.kernels.tiles import Operand
-from attnhub.backends.cute.static import Static
+from attnhub.backends.cute.static import GROUP, Static
 
 
 class Owned(NamedTuple):
@@ -34,7 +34,8 @@ class Owned(NamedTuple):
 
 class Consumer:
     def __init__(self, shared: Shared, warp: Value, maps: Maps, work: Work, c: Static) -> None:
-        self.shared, self.warp, self.group = shared, warp, warp >> 2
+        self.shared, self.group = shared, warp >> 2
+        self.warp = warp & 3 if c.config.paired else warp  # owns 16 rows
         self._maps, self._work, self._c = maps, work, c
         self.own, self.first, self.second = map(Cursor, (shared.own, *shared.walked))
         self.turns = Turns(self.group, c)
@@ -58,19 +59,24 @@ class Consumer:
         placed = zip(self._c.own, transfers.own_addresses(stage, self._c), strict=True)
         if self._c.config.held:
             return [tiles.read(tile, address, self.warp) for tile, address in placed]
-        return [tiles.over_columns(tile, address, 64 * self.group) for tile, address in placed]
+        return [tiles.over_columns(tile, address, 64 * (self.warp >> 2)) for tile, address in placed]
 
-    def deliver(self, stage: Stage, item: Item, results: Sequence[Values]) -> None:
+    def meet(self) -> None:
+        hw.sync(CONSUMERS, GROUP * self._c.config.groups)
+
+    def deliver(self, stage: Stage, item: Item, results: Mapping[int, Values]) -> None:
         """Through the item's own stage, in which a warp overwrites only the rows that it alone has read."""
-        c = self._c
-        if c.direct:
-            for target, values in zip(self._maps.results, results, strict=True):
-                self._store(target, item, values)
-            return
-        for tile, address, values in zip(c.results, transfers.own_addresses(stage, c), results, strict=False):
-            tiles.write(tile, address, self.warp, tiles.packed(values, c.dtype))
-        hw.publish()
-        hw.arrive(stage.ready)
+        c, addresses = self._c, transfers.own_addresses(stage, self._c)
+        for n, values in results.items():
+            if c.direct:
+                self._store(self._maps.results[n], item, values)
+            else:
+                tiles.write(c.results[n], addresses[n], self.warp, tiles.packed(values, c.dtype))
+        if not c.direct:
+            hw.publish()
+            hw.arrive(stage.ready)
+        elif not c.forward:  # which frees the stage sooner
+            hw.arrive(stage.empty)
 
     def _store(self, target: Value, item: Item, values: Values) -> None:
         dtype, slot = self._c.direct, item.split * self._work.order.slots + item.slot
@@ -82,7 +88,17 @@ class Consumer:
                     hw.store(start, [low, high] if size == 8 else [hw.pack(low, high, str(dtype))], 4 * size * n)
 
 
-def divide_roles(consume: Callable[[Consumer], None], maps: Maps, work: Work, c: Static) -> None:
+def divide_roles(
+    consume: Callable[[Consumer], None], maps: Maps, work: Work, c: Static, ahead: Callable[[Item], None] | None = None
+) -> None:
+    """The planner calls `ahead` for each item, some steps before the consumers come to it."""
+
+    def prefetch(item: Item) -> None:
+        if c.config.own_stages == 1:
+            transfers.prefetch(item, maps, c)
+        if ahead:
+            ahead(item)
+
     warp = hw.uniform(hw.thread() >> 5)
     with when(hw.thread() == 32):
         for descriptor in (*maps.own, *maps.walked):
@@ -93,7 +109,7 @@ def divide_roles(consume: Callable[[Consumer], None], maps: Maps, work: Work, c:
     def producers() -> None:
         cute.arch.setmaxregister_decrease(c.config.producer_registers)
         with when(warp == 0):
-            plan(shared.planned, work, c)
+            plan(shared.planned, prefetch, work, c)
         with when(warp == 1):
             transfers.load(shared, maps, work, c)
         if not c.direct:

@@ -6,9 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
 
-import numpy as np
 from cutlass import Float32
 
 from attnhub.backends.common import Factors
@@ -20,13 +18,7 @@ from attnhub.backends.cute.kernels.graph import Scope
 from attnhub.backends.cute.kernels.planner import PARTIAL, REST, Step
 from attnhub.backends.cute.kernels.roles import Owned
 from attnhub.backends.cute.static import Static
-from attnhub.plugin import expr
-
-
-class Scores(NamedTuple):
-    s: Values  # -inf where hidden
-    slope: Values | None  # of the score by the product, but for the factor `scale`
-    drop: Callable[[Values], Values]  # zeroes the entries that dropout does
+from attnhub.plugin import Expr, expr
 
 
 def rows_scope(own: Owned, work: Work, c: Static) -> Scope:
@@ -40,36 +32,58 @@ def rows_scope(own: Owned, work: Work, c: Static) -> Scope:
     return at
 
 
-def scores_of(products: Values, at: Scope, own: Owned, step: Step, factors: Factors, c: Static) -> Scores:
-    graphs, s, slope = c.graphs, products, None
-    at = at.given(**_columns(step, c))
-    if c.shape != "plain":
-        s = each(operator.mul, s, factors.inner)
-    if c.shape == "softcap":
-        s = each(lambda x: hw.approximate("tanh", x), s)
-        slope = None if c.forward else each(lambda x: hw.fma(-x, x, 1.0), s)
-    if graphs.score is not None:
-        scored = at.given(s=each(operator.mul, s, factors.unit))
-        s = np.broadcast_to(each(lambda x, _: x, scored(graphs.score), s[:, :1]), s.shape)
-        if graphs.slope is not expr.ONE and not c.forward:
-            slope = scored(graphs.slope) if slope is None else each(operator.mul, slope, scored(graphs.slope))
-    s = either(step.has(PARTIAL), lambda: _within_ranges(s, own, step, c), s)
-    if (rest := graphs.rest) is not None:
-        s = either(step.has(REST), lambda: each(select, at.given()(rest), s, Float32(-math.inf)), s)
-    if graphs.slope is not expr.ONE and not c.forward:
-        slope = each(lambda x, y: select(x == -math.inf, 0.0, y), s, slope)
-    kept = graphs.kept
-    return Scores(s, slope, lambda x: x if kept is None else each(select, at(kept), x, Float32(0.0)))
+class Entries:
+    """A thread's entries of one step."""
+
+    def __init__(self, rows: Scope, own: Owned, step: Step, c: Static) -> None:
+        self.step, self._own, self._c = step, own, c
+        self._at = rows.given(**_columns(step, c))
+
+    def scores(self, products: Values, factors: Factors) -> tuple[Values, Values | None]:
+        """They are -inf where hidden. With them come their slopes by the products, but for the factor `scale`."""
+        c, graphs, s, slope = self._c, self._c.graphs, products, None
+        if c.shape != "plain":
+            s = each(operator.mul, s, factors.inner)
+        if c.shape == "softcap":
+            s = each(lambda x: hw.approximate("tanh", x), s)
+            slope = None if c.forward else each(lambda x: hw.fma(-x, x, 1.0), s)
+        sloped = graphs.slope is not expr.ONE and not c.forward
+        if graphs.score is not None:
+            scored = self._scoring(graphs.score).given(s=each(operator.mul, s, factors.unit))
+            s = each(lambda x, _: x, scored(graphs.score), s)
+            if sloped:
+                slope = scored(graphs.slope) if slope is None else each(operator.mul, slope, scored(graphs.slope))
+        s = either(self.step.has(PARTIAL), lambda: _within_ranges(s, self._own, self.step, c), s)
+        if (rest := graphs.rest) is not None:
+            s = either(self.step.has(REST), lambda: each(select, self._at.given()(rest), s, Float32(-math.inf)), s)
+        return s, each(lambda x, y: select(x == -math.inf, 0.0, y), s, slope) if sloped else slope
+
+    def drop(self, x: Values) -> Values:
+        """Zeroes the entries that dropout does."""
+        kept = self._c.graphs.kept
+        return x if kept is None else each(select, self._at(kept), x, Float32(0.0))
+
+    def _scoring(self, score: Expr) -> Scope:
+        """Adding to one float takes a quarter of the time of adding to an integer and converting each sum."""
+        index = expr.i if self._c.graphs.own_keys else expr.j
+        if (as_float := expr.apply("to_float", index)) not in expr.walk([score]):
+            return self._at
+        first = each(Float32, self._at(index)[:, :1])
+        return self._at.knowing(as_float, each(operator.add, first, _fixed(self._c) // self._c.walked[0].fold * 1.0))
+
+
+def _fixed(c: Static) -> Values:
+    """The part of each of a thread's columns that comes from the register."""
+    return array((eight + n for eight in range(0, c.config.step, 8) for n in range(2)), 1, -1)
 
 
 def _columns(step: Step, c: Static) -> dict[str, Callable[[], Values]]:
     """A column is a sum of a thread's part and a register's, whose bits differ. So its token and head are too."""
     fold, pair = c.walked[0].fold, 2 * (hw.lane() & 3)
-    fixed = [eight + n for eight in range(0, c.config.step, 8) for n in range(2)]
 
     def spread(first: Value, part: Callable[[Value], Value]) -> Values:
         own = first + part(pair)
-        return array(map(functools.cache(lambda offset: own + offset), map(part, fixed)), 1, -1)
+        return array(map(functools.cache(lambda offset: own + offset), map(part, _fixed(c)[0])), 1, -1)
 
     tokens = {c.graphs.other: lambda: spread(step.token, lambda column: column >> fold.bit_length() - 1)}
     return tokens | ({"h": lambda: spread(step.head, lambda column: column & fold - 1)} if c.graphs.own_keys else {})

@@ -10,21 +10,25 @@ import math
 import operator
 from collections.abc import Callable
 
-from cutlass import Float32, cute
+from cutlass import Float32, Int32, cute
 
 from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.flow import Var, array, each, fold, select
+from attnhub.backends.cute.kernels.flow import Var, array, each, fold, repeat, select, when
 from attnhub.backends.cute.kernels.graph import LOG2_E
 
-_SLACK = 5.0  # by which a row's max may outgrow its level before the sums are rescaled. e^5 is safe in float16.
+_SLACK = 5.0  # by which a row's max may outgrow its level before the sums are rescaled
+_LARGEST = 8192.0  # that a thread's weights of one step may add up to, well within float16
 
 
 def level_of(s: Value, to_log2: Value, natural: bool) -> Value:
     return s if natural else s * to_log2
 
 
-def weights(s: Values, to_log2: Value, level: Values, natural: bool) -> Values:
+def weights(s: Values, to_log2: Value, level: Values | None, natural: bool) -> Values:
+    """The level is None if it has been taken from `s` already."""
+    if level is None:
+        return each(lambda x: hw.exp2(x * to_log2), s)
     if natural:
         return each(lambda x, shift: hw.exp2((x - shift) * LOG2_E), s, level)
     return each(lambda x, shift: hw.exp2(hw.fma(x, to_log2, shift)), s, each(operator.neg, level))
@@ -43,37 +47,59 @@ def over_quad(function: Callable[[Value, Value], Value], x: Values) -> Values:
 
 
 class Softmax:
-    """For a thread's two rows. It keeps its own columns' share of the sums."""
+    """For a thread's two rows. It keeps its own columns' share of the sums.
+
+    A level need not be the max, as long as it is some score of the row and no weight grows large. Finding the max takes
+    a quarter of the softmax's time, so a step first tries the level that it has, and starts over if the weights show
+    that to be too low. It looks first where a row has no level yet, or has just outgrown one.
+    """
 
     def __init__(self, natural: bool) -> None:
-        self._natural = natural
-        self._level, self._sum = (Var(array([Float32(x)] * 2, 2, 1)) for x in (-math.inf, 0.0))
+        self._natural, self._wary = natural, Var(Int32(1))
+        self._level, self._shift, self._sum = (Var(array([Float32(x)] * 2, 2, 1)) for x in (-math.inf, 0.0, 0.0))
 
-    def absorb(self, s: Values, to_log2: Value) -> tuple[Values, Values, Value]:
-        """The weights of `s`, the factor that brings earlier ones to their scale, and whether it is ever not 1."""
-        row_max = over_quad(cute.arch.fmax, over_rows(cute.arch.fmax, s))
-        old, new = self._level.get(), each(level_of, row_max, to_log2, self._natural)
-        grows = each(lambda a, b: b > a + _SLACK, old, new)
-        shift, rescale = self._move_to(each(select, grows, new, old))
-        p = weights(s, to_log2, shift, self._natural)
-        self._sum.set(each(hw.fma, self._sum.get(), rescale, over_rows(operator.add, p)))
-        return p, rescale, cute.arch.vote_any_sync(fold(operator.or_, grows))
+    def absorb(self, s: Values, to_log2: Value, keep: Callable[[Values], None]) -> tuple[Values, Value]:
+        """Hands the weights to `keep`. Gives the factor that brings earlier ones to their scale, and if it is not 1."""
+        rescale, grew, sums = Var(array([Float32(1.0)] * 2, 2, 1)), Var(Int32(0)), Var(self._sum.get())
+        with repeat() as again:
+            looks = self._wary.get() != 0
+            with when(looks):
+                row_max = over_quad(hw.maximum, over_rows(hw.maximum, s, chains=4))
+                old, new = self._level.get(), each(level_of, row_max, to_log2, self._natural)
+                grows = each(lambda a, b: b > a + _SLACK, old, new)
+                rescale.set(self._move_to(each(select, grows, new, old)))
+                grew.set(_any(each(lambda x, level: x & (level != -math.inf), grows, old)))
+                self._wary.set(_any(each(lambda level: level == -math.inf, self._level.get())) | (grew.get() != 0))
+            p = weights(s, to_log2, self._shift.get(), self._natural)
+            keep(p)
+            sums.set(over_rows(operator.add, p))
+            too_low = _any(each(lambda x: x > _LARGEST, sums.get())) & (looks ^ True)
+            self._wary.set(select(too_low, 1, self._wary.get()))
+            again(too_low)
+        self._sum.set(each(hw.fma, self._sum.get(), rescale.get(), sums.get()))
+        return rescale.get(), grew.get() != 0
 
     def finish(self, sink: Values | None) -> tuple[Values, Values]:
         """The factor that normalises the weights, and lse: 0 and -inf for a row with no key. Then it starts again."""
         total, share = over_quad(operator.add, self._sum.get()), Float32(1.0)
         if sink is not None:
             sink = each(level_of, sink, LOG2_E, self._natural)
-            shift, share = self._move_to(each(cute.arch.fmax, self._level.get(), sink))
-            total = each(hw.fma, total, share, weights(sink, 1.0, shift, self._natural))
+            share = self._move_to(each(cute.arch.fmax, self._level.get(), sink))
+            total = each(hw.fma, total, share, weights(sink, 1.0, self._shift.get(), self._natural))
         unit = 1.0 if self._natural else 1 / LOG2_E
         lse = each(lambda level, x: level * unit + hw.approximate("lg2", x) * (1 / LOG2_E), self._level.get(), total)
         self._level.set(-math.inf)
         self._sum.set(0.0)
+        self._wary.set(1)
         return each(lambda x, y: select(x == 0.0, 0.0, y * hw.approximate("rcp", x)), total, share), lse
 
-    def _move_to(self, level: Values) -> tuple[Values, Values]:
-        shift = each(lambda x: select(x == -math.inf, 0.0, x), level)  # No key seen yet: -inf minus -inf is NaN.
-        rescale = weights(self._level.get(), 1.0, shift, self._natural)
+    def _move_to(self, level: Values) -> Values:
+        self._shift.set(each(lambda x: select(x == -math.inf, 0.0, x), level))  # With no key, -inf - -inf is NaN.
+        rescale = weights(self._level.get(), 1.0, self._shift.get(), self._natural)
         self._level.set(level)
-        return shift, rescale
+        return rescale
+
+
+def _any(x: Values) -> Value:
+    """In the whole warp."""
+    return cute.arch.vote_any_sync(fold(operator.or_, x))

@@ -1,4 +1,4 @@
-"""Each query row's stats for the backward pass: its lse, as a level, and its delta = dout . out - dlse."""
+"""Each query row's stats for the backward pass: its lse, as a level, and minus its delta, dlse - dout . out."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from cutlass import Float32, Int32, Int64, cute
 from attnhub.backends.cute.arguments import Data, Planes, Residuals
 from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.flow import array, divide, each, least, select
+from attnhub.backends.cute.kernels.flow import array, count, divide, each, least, select
 from attnhub.backends.cute.kernels.graph import LOG2_E
+from attnhub.backends.cute.kernels.planner import Item
 from attnhub.backends.cute.kernels.rows import scope_of, valid
 from attnhub.backends.cute.kernels.softmax import level_of, over_quad
 from attnhub.backends.cute.static import Static
@@ -24,20 +25,34 @@ def stats_of(
 
     A row with no key and no sink gets weights of 0, whatever its dout and dlse hold.
     """
-    tokens = each(lambda row: least(divide(row, c.fold)[0], planes.tokens - 1), rows)
-    at = (slot, tokens, each(lambda row: head + (row & c.fold - 1), rows))
+    at = _places(planes, slot, head, rows, c)
     lse = each(lambda address: hw.load(address, Float32)[0], each(given.lse.at, *at))
     delta = over_quad(operator.add, _products(each(given.out.at, *at), each(given.dout.at, *at), c))
     if given.dlse is not None:
         delta = each(lambda x, address: x - hw.load(address, Float32)[0], delta, each(given.dlse.at, *at))
     weighted = each(lambda x, counts: (x != -math.inf) & counts, lse, used)
     level = each(select, weighted, each(level_of, lse, LOG2_E, c.natural), math.inf)
-    delta = each(select, weighted, delta, 0.0)
+    minus_delta = each(select, weighted, each(operator.neg, delta), 0.0)
     plane, second = plane_of(planes, slot, head, c), hw.lane() & 1
-    for row, x, y in zip(rows.ravel(), level.ravel(), delta.ravel(), strict=True):
+    for row, x, y in zip(rows.ravel(), level.ravel(), minus_delta.ravel(), strict=True):
         address = given.stats + ((2 * plane + second) * planes.rows + row) * 4
         hw.store(address, [select(second == 0, x, y)], only_if=(row < planes.rows) & (hw.lane() & 2 == 0))
-    return level, delta
+    return level, minus_delta
+
+
+def prefetch(given: Residuals, planes: Planes, item: Item, c: Static) -> None:
+    """One warp brings what `stats_of` will read for an item as far as L2, but for dout, which TMA loads."""
+    with count(hw.lane(), c.config.rows, 32) as row:
+        at = _places(planes, item.slot, item.head, item.token * c.fold + row, c)
+        for offset in range(0, 2 * c.d_v, 128):
+            hw.prefetch(given.out.at(*at) + offset)
+        for per_row in filter(None, (given.lse, given.dlse)):
+            hw.prefetch(per_row.at(*at))
+
+
+def _places(planes: Planes, slot: Value, head: Value, rows: Values, c: Static) -> tuple[Value, Values, Values]:
+    tokens = each(lambda row: least(divide(row, c.fold)[0], planes.tokens - 1), rows)
+    return slot, tokens, each(lambda row: head + (row & c.fold - 1), rows)
 
 
 def plane_of(planes: Planes, slot: Value, head: Value, c: Static) -> Value:

@@ -73,7 +73,7 @@ def sink_gradients(stats: Value, planes: Planes, slots: Value, dsinks: Value, da
         )
         counted = each(lambda index, x: (index < size) & (x != math.inf), indices, levels)
         parts = each(operator.mul, weights(level, LOG2_E, levels, c.natural), deltas)
-        running.set(running.get() - fold(operator.add, each(select, counted, parts, 0.0)))
+        running.set(running.get() + fold(operator.add, each(select, counted, parts, 0.0)))
     shared = cute.arch.get_dyn_smem(Int8, 16).toint()
     hw.store(shared + 4 * (hw.thread() >> 5), [cute.arch.warp_reduction_sum(running.get())], only_if=hw.lane() == 0)
     cute.arch.sync_threads()

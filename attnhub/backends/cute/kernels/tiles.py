@@ -62,12 +62,19 @@ def matmul(a: Operand | Values, b: Operand, onto: Values | int, dtype: str, adds
             f"{1 if n else f'${size}'}, 1, 1, {flips}{b.transposed:d};"
         )
     code = "\n".join(["{ .reg .b32 low; .reg .b64 a, b;", *lines, "wgmma.commit_group.sync.aligned; }"])
-    return _shaped(ptx(code, *inputs, gives=[Float32] * size) if fresh else ptx(code, *inputs, changes=_flat(onto)))
+    return shaped(ptx(code, *inputs, gives=[Float32] * size) if fresh else ptx(code, *inputs, changes=_flat(onto)))
+
+
+def ready(*sums: Values | int) -> list[Values | int]:
+    """Call it ahead of several matmuls whose sums were just written, or ptxas waits for one to write the next's."""
+    arrays = [x for x in sums if not isinstance(x, int)]
+    found = iter(ptx("wgmma.fence.sync.aligned;", changes=[value for x in arrays for value in _flat(x)]))
+    return [x if isinstance(x, int) else shaped([next(found) for _ in range(x.size)]) for x in sums]
 
 
 def finish(result: Values, still_running: int = 0) -> Values:
     """Waits for a matmul, given how many were started after it."""
-    return _shaped(ptx(f"wgmma.wait_group.sync.aligned {still_running};", changes=_flat(result)))
+    return shaped(ptx(f"wgmma.wait_group.sync.aligned {still_running};", changes=_flat(result)))
 
 
 def settle(x: Values, never_negative: Value) -> None:
@@ -76,8 +83,13 @@ def settle(x: Values, never_negative: Value) -> None:
     ptxas 13.4 moves the wait ahead of the arithmetic that should hide it, unless a branch between them needs the results.
     """
     with when(never_negative < 0):
-        for n, four in enumerate(array(_flat(x), -1, 4)):
-            hw.store(never_negative, four, 16 * n)
+        spill(never_negative, x)
+
+
+def spill(address: Value, x: Values) -> None:
+    """To shared memory, four registers at a time, where each lane's address is 16 bytes after the last's."""
+    for n, four in enumerate(array(_flat(x), -1, 4)):
+        hw.store(address, four, 512 * n)
 
 
 def packed(x: Values, dtype: str) -> Values:
@@ -129,5 +141,5 @@ def _flat(x: Values) -> list[Value]:
     return list(x.reshape(2, -1, together).transpose(1, 0, 2).ravel())
 
 
-def _shaped(registers: list[Value]) -> Values:
+def shaped(registers: list[Value]) -> Values:
     return array(registers, -1, 2, 2).transpose(1, 0, 2).reshape(2, -1)

@@ -89,6 +89,14 @@ def store(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
         again(item.split >= 0)
 
 
+def prefetch(item: Item, maps: Maps, c: Static) -> None:
+    """Brings the owned tiles as far as L2."""
+    with when(hw.elected()):
+        for tile, descriptor in zip(c.own, maps.own, strict=True):
+            for _, corner in _panels(tile, 0, item):
+                hw.prefetch_tile(descriptor, corner)
+
+
 def _panels(tile: Tile, address: Value, at: Item | Step) -> list[tuple[Value, list[Value]]]:
     return [
         (address + n * tile.panel_bytes, [Int32(n * tile.panel), at.head, at.token, at.slot])
