@@ -6,6 +6,7 @@ Each interpreted call compiles for seconds, so these few stand in for the suite'
 import dataclasses
 import functools
 import os
+import re
 import subprocess
 import sys
 
@@ -45,6 +46,12 @@ CALLS = {
 }
 
 
+@pytest.fixture
+def on_an_h100(monkeypatch):
+    monkeypatch.setattr("attnhub.frameworks.jax.described", lambda _: H100)
+    monkeypatch.setattr("attnhub.frameworks.jax_devices.target", lambda *_: H100)
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_interpreted_kernels_match_the_oracle(name, quick_compiles):
     assert 0 < reproduce(CALLS[name], "pallas", "torch" if name == "packed_with_gaps" else "jax", "cpu") <= 1
@@ -69,14 +76,22 @@ def test_an_interpreter_with_too_few_threads_raises_and_does_not_hang():
     ],
     ids=[*CALLS, "boolean_array"],
 )
-def test_both_passes_lower_for_hopper(call, monkeypatch):
+def test_both_passes_lower_for_hopper(call, on_an_h100):
     """This fails if what `mosaic_private.py` uses of JAX moves."""
-    monkeypatch.setattr("attnhub.frameworks.jax.described", lambda _: H100)
-    monkeypatch.setattr("attnhub.frameworks.jax_devices.target", lambda *_: H100)
     driver = load_driver("jax", "cpu")
     with driver.settings([call]):
         traced = driver.bind(call, "pallas", Form.GRADIENTS).trace(Trial(driver, "pallas").put(call))
         assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu_v2") == 2
+
+
+def test_it_lowers_for_one_shard_under_shard_map(on_an_h100):
+    def loss(x):
+        return attnhub.attention(Spec(mask=masks.causal()), x, x, x, backend="pallas").sum(dtype=jnp.float32)
+
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("b",))
+    local = jax.shard_map(jax.grad(loss), mesh=mesh, in_specs=jax.P("b"), out_specs=jax.P("b"))
+    text = jax.jit(local).trace(jnp.ones((2, 8, 1, 8), jnp.bfloat16)).lower(lowering_platforms=("cuda",)).as_text()
+    assert len(re.findall(r"@mosaic_gpu_v2.*tensor<1x8x1x8xbf16>", text)) == 2
 
 
 def problem(spec, s=512, d=64, d_v=None):

@@ -30,6 +30,8 @@ from attnhub.backends.pallas.kernels.tiles import BY_COLUMN, Tile, along_columns
 from attnhub.backends.pallas.kernels.walk import Tables, Walk
 from attnhub.plugin import Expr, Problem, derivative, expr, sites
 
+_Union = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # It moved in jax 0.12.
+
 
 class Inputs(NamedTuple):
     q: Ref
@@ -100,7 +102,7 @@ class Backward:
             plgpu.MemorySpace.SMEM((2, 2, c.tile_q), jnp.float32),
             buffer((2, chunks(c.tile_q)), c.tile_k, p.dtype),
             plgpu.Barrier(num_arrivals=2),
-            plgpu.RefUnion(outbox(2, jnp.float32), outbox(2, p.dtype)),
+            _Union(outbox(2, jnp.float32), outbox(2, p.dtype)),
         )
 
     def body(self, block: Block, x: Inputs, totals: Totals, results: Results, shared: Shared) -> None:

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +23,8 @@ from attnhub.backends.pallas.kernels import Ref, Value
 from attnhub.backends.pallas.kernels.tiles import MATRIX, SWIZZLED, Tile
 
 _SHARED, _PLAIN, _SCALAR = plgpu.RefType(SWIZZLED), plgpu.RefType(), plgpu.Layout.WG_SPLAT(())
+# jax 0.12 takes an input for written unless told, and refuses that. 0.11 has no way to tell it, and does not mind.
+_INPUT = dataclasses.replace(_PLAIN, **dict[str, Any](write=False)) if hasattr(_PLAIN, "write") else _PLAIN
 _DEPTH = 16  # of one WGMMA
 _DESCRIPTOR_HIGH = 1 << 30 | 8 * LINE >> 4  # the 128-byte swizzle, and the distance between groups of 8 rows
 _FIRST_TURN = 8  # Mosaic takes named barrier 0, and one for each warpgroup.
@@ -104,7 +107,7 @@ class Hopper:
                         offset = chunk * chunk_stride * 2 + byte
                         utils.inline_ptx(f"st.shared.v4.b32 [$0 + {offset}], {{0, 0, 0, 0}};", line)
 
-        _inline(emit, [(chunks, _SHARED), (keep, _PLAIN)])
+        _inline(emit, [(chunks, _SHARED), (keep, _INPUT)])
 
     def column_parts(self, columns: int) -> tuple[Value, Value]:
         def emit() -> Any:
@@ -120,7 +123,7 @@ class Hopper:
             loaded = [llvm.load(ref.type.element_type, pointer) for pointer in _pointers(ref, at)]
             return _matrix(loaded, utils.is_signed(array.dtype))
 
-        return _inline(emit, [(array, _PLAIN), *((x, MATRIX) for x in indices)], _type(indices[0].shape, array.dtype))
+        return _inline(emit, [(array, _INPUT), *((x, MATRIX) for x in indices)], _type(indices[0].shape, array.dtype))
 
     def scatter_add(self, copies: Ref, consumer: Value, indices: Sequence[Value], x: Value) -> None:
         def emit(ref: Any, terms: Any, *at: Any) -> None:
