@@ -85,6 +85,16 @@ def test_a_spec_built_inside_takes_one_graph_for_all_shapes(name):
     assert_compiles_once(model_of(BUILT_INSIDE[name]))
 
 
+def test_a_length_that_depends_on_data_compiles():
+    def function(x, keep):
+        kept = x[keep][None]
+        return attnhub.attention(CAUSAL, kept, kept, kept)
+
+    x = inputs()[0][0].detach()
+    compiled = torch.compile(function, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x, x[:, 0, 0] > -1), function(x, x[:, 0, 0] > -1))
+
+
 def test_packed_and_batch_axes_compile():
     def packed(q, k, v, x):
         spec = Spec(layout=Packed(torch.arange(q.shape[0] + 1) * q.shape[1]), mask=masks.causal())

@@ -81,6 +81,5 @@ def check(rank, folder):
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
     torch.compile(lambda x: attnhub.attention(Spec(), x, x, x), backend="aot_eager")(normal(1, 1, 1, 1))  # imports once
     torch.multiprocessing.start_processes(check, (sys.argv[1],), nprocs=4, start_method="fork")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import warnings
 from types import ModuleType
 from typing import Any
 
@@ -21,9 +22,14 @@ _RECORDS = (Spec, Dense, Packed, Mask, Score, Dropout)
 def register_on_import() -> None:
     wrapt.register_post_import_hook(_register_with_jax, "jax")
     wrapt.register_post_import_hook(_register_with_torch, "torch")
-    wrapt.register_post_import_hook(
-        lambda _: importlib.import_module("attnhub.frameworks.torch_compile"), "torch._dynamo"
-    )
+    wrapt.register_post_import_hook(_register_with_dynamo, "torch._dynamo")
+
+
+def _register_with_dynamo(_: ModuleType) -> None:
+    try:
+        importlib.import_module("attnhub.frameworks.torch_compile")
+    except Exception as error:  # It runs inside Dynamo's own import, which must not fail for code that never calls us.
+        warnings.warn(f"attnhub cannot be compiled by this version of torch: {error!r}", RuntimeWarning, stacklevel=1)
 
 
 def _register_with_jax(jax: ModuleType) -> None:

@@ -100,7 +100,13 @@ def _only_devices(bits: int) -> bool:
 
 def hint(number: Any) -> Any:
     """A symbolic number's value in the call being traced, with no guard on it. One that depends on data is guessed."""
-    return number if type(number) in (int, float) else number.node.require_hint(1024)
+    if type(number) in (int, float):
+        return number
+    node = number.node
+    if node.hint is not None:
+        return node.hint
+    known = node.shape_env.backed_var_to_val
+    return node.pytype(node.expr.subs({symbol: known.get(symbol, 1024) for symbol in node.expr.free_symbols}))
 
 
 def follow_operators(*classes: type) -> None:
