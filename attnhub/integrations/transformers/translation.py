@@ -60,6 +60,15 @@ class _Symbol:
         return _Symbol("[]", array, *(at if isinstance(at, tuple) else (at,)))
 
 
+class _Indexing(torch.overrides.TorchFunctionMode):
+    """Dynamo looks for `__torch_function__` in a mode, but not inside a tuple of indices."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if func.__name__ == "__getitem__" and type(args[1]) is tuple and any(type(at) is _Symbol for at in args[1]):
+            return _Symbol("[]", args[0], *args[1])
+        return func(*args, **(kwargs or {}))
+
+
 class Description(NamedTuple):
     """One of a forward pass's masks."""
 
@@ -81,7 +90,8 @@ class Translation:
     def describe(self, function: Callable[..., Any], keep: Tensor | None) -> Description:
         """`keep` is `[b, positions]`, and false for padding."""
         try:
-            tree = function(*map(_Symbol, ("b", "h", "q", "kv"))).tree
+            with _Indexing():
+                tree = function(*map(_Symbol, ("b", "h", "q", "kv"))).tree
         except (AttributeError, IndexError, TypeError) as error:
             raise Untranslatable(str(error)) from error
         terms = _conjuncts(tree)
