@@ -91,7 +91,7 @@ def test_default_processor_compiles():
     layer, x = Attention(8, heads=2, dim_head=4), randn(1, 4, 8)
     expected = layer(x)
     layer.set_processor(processor())
-    torch.testing.assert_close(torch.compile(layer, backend="eager")(x), expected)
+    torch.testing.assert_close(torch.compile(layer, backend="eager", fullgraph=True)(x), expected)
 
 
 def test_processor_or_model_that_would_not_reach_attnhub_is_refused():

@@ -174,6 +174,14 @@ def test_cache_is_only_read_without_new_keys(used, rows):
     torch.testing.assert_close(flash_attn_with_kvcache(q, k, v, cache_seqlens=used, causal=True), torch.stack(expected))
 
 
+def test_decoding_step_compiles_to_one_graph():
+    (q, k, v), angles, found = inputs((2, 1), (2, 1)), randn(SLOTS, 2), []
+    for step_with in (flash_attn_with_kvcache, torch.compile(flash_attn_with_kvcache, backend="eager", fullgraph=True)):
+        caches = randn(2, SLOTS, HK, D), randn(2, SLOTS, HK, D, seed=1)
+        found.append((step_with(q, *caches, k, v, angles, angles, ints(3, 7), causal=True), caches))
+    torch.testing.assert_close(*found)
+
+
 BAD_INDICES = [
     ({"cache_seqlens": ints(3, 11)}, r"\[0, 10\], to leave the new tokens room.*got 11"),
     ({"cache_seqlens": ints(3, -1)}, "cache_seqlens must lie.*got -1"),

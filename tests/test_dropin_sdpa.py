@@ -98,7 +98,9 @@ def test_dropout_follows_torchs_generator_and_keeps_the_mean():
 
 def test_compiled_call_matches():
     q, keep = randn(2, 5, 3, 8).transpose(1, 2), randn(3, 5, 5) > -1
-    torch.testing.assert_close(torch.compile(ours, backend="eager")(q, q, q, keep), original(q, q, q, keep))
+    torch.testing.assert_close(
+        torch.compile(ours, backend="eager", fullgraph=True)(q, q, q, keep), original(q, q, q, keep)
+    )
 
 
 @pytest.mark.parametrize(

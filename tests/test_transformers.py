@@ -197,10 +197,13 @@ def test_t5_generates_eagers_logits(cache):
     assert_close(torch.stack(actual.logits), torch.stack(expected.logits))
 
 
+@pytest.mark.parametrize(
+    "inputs", [{"attention_mask": PADDING["right"]}, {"position_ids": POSITIONS, "use_cache": False}]
+)
 @torch.no_grad()
-def test_compiled_model_matches_eager():
-    actual = torch.compile(build("llama", num_hidden_layers=1), backend="eager")(IDS, PADDING["right"]).logits
-    assert_close(actual, build("llama", "eager", num_hidden_layers=1)(IDS, PADDING["right"]).logits)
+def test_model_compiles_to_one_graph(inputs):
+    actual = torch.compile(build("llama", num_hidden_layers=1), backend="eager", fullgraph=True)(IDS, **inputs).logits
+    assert_close(actual, build("llama", "eager", num_hidden_layers=1)(IDS, **inputs).logits)
 
 
 @pytest.mark.parametrize("padding", ["none", "ones"])

@@ -22,7 +22,7 @@ _NEVER_NEGATIVE = {expr.ZERO, expr.b, expr.h, expr.i, expr.j} | {
 
 def bind(name: str, graph: Expr | str, inputs: Sequence[float | Slot], data: Data, at: Positions) -> Expr:
     """The graph's slots count its own `inputs`. The result's count the call's numbers and arrays."""
-    if isinstance(graph, str):  # It was built under torch.compile. Its arrays come first, and stay where they are.
+    if isinstance(graph, str):  # It was noted down. Its arrays come first, and stay where they are.
         described = [data.arrays[x.position] if isinstance(x, Slot) else x for x in inputs]
         traced, *found = trace_noted(graph, described, score=name.endswith("score"))
         slots = [x for x in inputs if isinstance(x, Slot)]

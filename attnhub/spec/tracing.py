@@ -29,7 +29,7 @@ def trace(fn: Callable[..., Any], data: Sequence[Any], *, score: bool) -> tuple[
     token = tape.active.set(recording)
     try:
         args = [Traced(var) for var in (expr.s, expr.b, expr.h, expr.i, expr.j)[0 if score else 1 :]]
-        args += [argument(value, recording.inputs) for value in data]
+        args += [_argument(value, recording.inputs) for value in data]
         result = fn(*args, **{keyword: Traced(expr.var(keyword)) for keyword in keywords(fn)})
         return expr.within_limit("it", _result(result, score)), *recording.inputs
     except Exception as error:
@@ -39,8 +39,7 @@ def trace(fn: Callable[..., Any], data: Sequence[Any], *, score: bool) -> tuple[
         tape.active.reset(token)
 
 
-def argument(value: Any, inputs: list[Any]) -> Any:
-    """What the function sees of one of its data. An array joins `inputs`."""
+def _argument(value: Any, inputs: list[Any]) -> Any:
     if not is_array(value):
         return tape.python_number(value)
     if (dtype := dtype_name(value.dtype)) not in ITEM_SIZES:

@@ -14,10 +14,10 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, 
 
 from attnhub import Spec, SpecError, UnsupportedError, attention, masks
 from attnhub.integrations.bhsd import broadcast, order_of
-from attnhub.integrations.flex.mods import Template, traced
+from attnhub.integrations.flex.mods import key_and_arrays
 from attnhub.integrations.parts import both, with_rank
 from attnhub.masks import Mask
-from attnhub.spec.record import Key, brief, rebuild
+from attnhub.spec.record import Key, brief, count_arrays, rebuild
 
 Mod = Callable[..., Any]
 
@@ -77,7 +77,9 @@ def flex_attention(
         mask_mod = block_mask.mask_mod
         blocks = None if type(block_mask) is LazyBlockMask else _listed_blocks(block_mask)  # type: ignore[arg-type]
     order = order_of(q)
-    spec = (_outside_dynamo if is_dynamo_compiling() else _translate)(order, scale, mask_mod, score_mod, blocks)
+    spec = _translate(q, order, scale, mask_mod, score_mod)
+    if blocks is not None:
+        spec = spec.replace(mask=both(spec.mask, blocks))
     if order == "bshd":
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     out, lse = attention(spec, q, k, v, return_lse=True) if return_lse else (attention(spec, q, k, v), None)
@@ -86,22 +88,24 @@ def flex_attention(
     return (out, AuxOutput(lse)) if return_aux is not None else (out, lse) if return_lse else out
 
 
-def _translate(
-    order: str, scale: float | None, mask_mod: Mod | None, score_mod: Mod | None, blocks: Mask | None
-) -> Spec:
-    mask, mask_arrays = (None, ()) if mask_mod is None or mask_mod is noop_mask else traced(mask_mod, False)
-    score, score_arrays = (None, ()) if score_mod is None else traced(score_mod, True)
-    spec: Spec = rebuild(_key(order, scale, mask, score), mask_arrays + score_arrays)
-    return spec if blocks is None else spec.replace(mask=both(spec.mask, blocks))
+def _translate(q: Tensor, order: str, scale: float | None, mask_mod: Mod | None, score_mod: Mod | None) -> Spec:
+    mask, mask_arrays = (None, ()) if mask_mod is None or mask_mod is noop_mask else key_and_arrays(mask_mod, False)
+    score, score_arrays = (None, ()) if score_mod is None else key_and_arrays(score_mod, True)
+    arrays = mask_arrays + score_arrays
+    spec: Spec
+    if is_dynamo_compiling():  # A CPU's 0-d tensor may join those of any device, and here it cannot be read.
+        spec = rebuild(_key(order, scale, mask, score), [x if x.ndim else x.to(q.device) for x in arrays])
+    else:
+        spec = rebuild(_known_key(order, scale, mask, score), arrays)
+    return spec
 
 
-_outside_dynamo = torch.compiler.disable(_translate, reason="attnhub traces these functions")  # type: ignore[no-untyped-call]
+def _key(order: str, scale: float | None, mask: Key | None, score: Key | None) -> Key:
+    parts = [None if key is None else rebuild(key, [None] * count_arrays(key)) for key in (mask, score)]
+    return Spec(layout=order, scale=scale, mask=parts[0], score=parts[1]).key
 
 
-@functools.lru_cache(256, typed=True)
-def _key(order: str, scale: float | None, mask: Template | None, score: Template | None) -> Key:
-    parts: dict[str, Any] = {"mask": mask and mask.blank(), "score": score and score.blank()}
-    return Spec(layout=order, scale=scale, **parts).key
+_known_key = functools.lru_cache(256, typed=True)(_key)
 
 
 def _listed_blocks(block_mask: BlockMask) -> Mask:

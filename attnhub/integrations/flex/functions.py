@@ -1,19 +1,22 @@
-"""What torch's elementwise functions and methods compute, on attnhub's traced values."""
+"""What torch's elementwise functions and methods compute, on attnhub's traced values: the steps that it notes."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from attnhub import ops
 from attnhub.errors import SpecError
 from attnhub.spec.expr import Kind
-from attnhub.spec.tape import Value, kind_of
+from attnhub.spec.noted import STEPS
+from attnhub.spec.tape import Value, kind_of, node_of
+from attnhub.spec.traced import Traced
 
-DTYPES: dict[Kind, torch.dtype] = {"bool": torch.bool, "int": torch.int32, "float": torch.float32}
+_DTYPES: dict[Kind, torch.dtype] = {"bool": torch.bool, "int": torch.int32, "float": torch.float32}
 
 
 def _truth(x: Any) -> Any:
@@ -24,7 +27,7 @@ def _cast(x: Any, *args: Any, dtype: torch.dtype | None = None, **_: Any) -> Any
     """The target is a dtype, or a value whose dtype to take. Floats keep the softmax's precision."""
     for target in args:
         if isinstance(target, torch.dtype | Value):
-            dtype = target if isinstance(target, torch.dtype) else DTYPES[kind_of(target)]
+            dtype = target if isinstance(target, torch.dtype) else _DTYPES[kind_of(target)]
     if dtype is None:
         return x
     if dtype in (torch.int8, torch.uint8, torch.int16) and kind_of(x) != "bool":
@@ -33,7 +36,7 @@ def _cast(x: Any, *args: Any, dtype: torch.dtype | None = None, **_: Any) -> Any
 
 
 def _constant(like: Any, value: Any, dtype: torch.dtype | None = None, **_: Any) -> Any:
-    return _cast(value, dtype=dtype or DTYPES[kind_of(like)])
+    return _cast(value, dtype=dtype or _DTYPES[kind_of(like)])
 
 
 def _new_full(like: Any, size: tuple[int, ...], fill_value: Any, **options: Any) -> Any:
@@ -55,7 +58,7 @@ def _multiply(x: Any, other: Any) -> Any:
 
 
 def _sign(x: Any) -> Any:
-    return _cast(ops.where(x > 0, 1, ops.where(x < 0, -1, 0)), dtype=DTYPES[kind_of(x)])
+    return _cast(ops.where(x > 0, 1, ops.where(x < 0, -1, 0)), dtype=_DTYPES[kind_of(x)])
 
 
 def _divide(x: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
@@ -128,6 +131,7 @@ _NAMED: dict[str, Callable[..., Any]] = {
     "clamp_min": lambda x, min: _clamp(x, min=min),
     "clamp_max": lambda x, max: _clamp(x, max=max),
     "where": lambda condition, input, other: ops.where(condition, input, other),
+    "where_kept": lambda x, condition, other: ops.where(condition, x, other),  # the method, whose order differs
     "masked_fill": lambda x, mask, value: ops.where(mask, _constant(x, value), x),
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
@@ -150,4 +154,37 @@ _NAMED: dict[str, Callable[..., Any]] = {
     "zeros_like": lambda like, **options: _constant(like, False, **options),
     "ones_like": lambda like, **options: _constant(like, True, **options),
 }
-FUNCTIONS = OPERATORS | {name: function for names, function in _NAMED.items() for name in names.split()}
+_FUNCTIONS = OPERATORS | {name: function for names, function in _NAMED.items() for name in names.split()}
+_KEYWORDS = "alpha condition device dtype exponent fill_value inplace input mask max min other rounding_mode size value"
+_CONSTANTS = (None, True, False, "trunc", "floor", *(x for x in vars(torch).values() if isinstance(x, torch.dtype)))
+_ARITHMETIC = {
+    f"{around}{side}{name}{around}"
+    for name in ("add", "sub", "mul")
+    for around, side in (("", ""), ("__", ""), ("__", "r"))
+}
+
+
+class _Keyword(NamedTuple):
+    name: str
+    value: Any
+
+
+def _step(name: str, *operands: Any) -> Any:
+    args = [x for x in operands if not isinstance(x, _Keyword)]
+    result = _FUNCTIONS[name](*args, **dict(x for x in operands if isinstance(x, _Keyword)))
+    return Traced(node_of(result)) if isinstance(result, bool) else result  # Python's ~ makes an integer of a bool.
+
+
+STEPS.update({f"torch.{name}": partial(_step, name) for name in _FUNCTIONS})
+STEPS.update({f"torch.keyword.{name}": partial(_Keyword, name) for name in _KEYWORDS.split()})
+STEPS.update({f"torch.constant.{value}": partial(lambda value: value, value) for value in _CONSTANTS})
+STEPS["torch.tuple"] = lambda *items: items
+
+
+def result_dtype(name: str, operands: list[torch.dtype | None]) -> torch.dtype | None:
+    """That of an array's entry or of plain arithmetic, from the operands' dtypes. None for the rest."""
+    if name not in _ARITHMETIC:
+        return operands[0] if name == "__getitem__" else None
+    if any(x is not None and x.is_floating_point for x in operands):
+        return torch.float32
+    return torch.int32 if all(x in (torch.int32, torch.int64) for x in operands) else None

@@ -1,68 +1,55 @@
-"""Turns FlexAttention's functions into masks and scores, tracing each again only if what it captures has changed."""
+"""Turns FlexAttention's functions into masks and scores, running each again only if what it captures has changed."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from attnhub import masks, scores
 from attnhub.dispatch.bounded import BoundedCache
 from attnhub.integrations.flex.captures import Opaque, describe
 from attnhub.integrations.flex.scalars import Recorder
-from attnhub.masks import Mask
-from attnhub.scores import Score
+from attnhub.spec.mask import Mask, Score, Term
 from attnhub.spec.record import Key, rebuild
 
-
-@dataclasses.dataclass(frozen=True, eq=False, slots=True)
-class Template:
-    """A mask or score without its arrays, so that a cache keeps no tensor alive. Hashing it is quick."""
-
-    key: Key
-    count: int
-
-    def blank(self) -> Any:
-        return rebuild(self.key, [None] * self.count)
-
-
-_by_captures: BoundedCache[tuple[Template, tuple[int, ...]]] = BoundedCache(256)
+# Each key comes with the places of its arrays among the captured tensors, so that no tensor is kept alive.
+_by_captures: BoundedCache[tuple[Key, tuple[int, ...]]] = BoundedCache(256)
 
 
 def as_mask(mask_mod: Callable[..., Any]) -> Mask:
     """The mask of a FlexAttention `mask_mod`, to be combined with others in a Spec."""
-    found, arrays = traced(mask_mod, False)
-    mask: Mask = rebuild(found.key, arrays)
+    mask: Mask = rebuild(*key_and_arrays(mask_mod, False))
     return mask
 
 
 def as_score(score_mod: Callable[..., Any]) -> Score:
     """The score of a FlexAttention `score_mod`."""
-    found, arrays = traced(score_mod, True)
-    score: Score = rebuild(found.key, arrays)
+    score: Score = rebuild(*key_and_arrays(score_mod, True))
     return score
 
 
-def traced(mod: Callable[..., Any], score: bool) -> tuple[Template, tuple[Tensor, ...]]:
+def key_and_arrays(mod: Callable[..., Any], score: bool) -> tuple[Key, tuple[Tensor, ...]]:
+    if is_dynamo_compiling():
+        return _run(mod, score)[:2]
     captures: list[Any] = [score]
     tensors: list[Tensor] = []
     try:
         describe(mod, captures, tensors)
     except Opaque:
-        return _trace(mod, score)[:2]
-    key = tuple(captures)
-    if (known := _by_captures.get(key)) is not None:
+        return _run(mod, score)[:2]
+    if (known := _by_captures.get(described := tuple(captures))) is not None:
         return known[0], tuple(map(tensors.__getitem__, known[1]))
-    found, arrays, repeatable = _trace(mod, score)
+    key, arrays, repeatable = _run(mod, score)
     places = {id(tensor): n for n, tensor in enumerate(tensors)}
     if repeatable and all(id(array) in places for array in arrays):
-        _by_captures.add(key, (found, tuple(places[id(array)] for array in arrays)))
-    return found, arrays
+        _by_captures.add(described, (key, tuple(places[id(array)] for array in arrays)))
+    return key, arrays
 
 
-def _trace(mod: Callable[..., Any], score: bool) -> tuple[Template, tuple[Tensor, ...], bool]:
+def _run(mod: Callable[..., Any], score: bool) -> tuple[Key, tuple[Tensor, ...], bool]:
     recorder = Recorder()
-    record = (scores if score else masks).custom(recorder.adapt(mod))
-    return Template(record.key, len(record.arrays)), record.arrays, recorder.repeatable
+    noted = recorder.note(mod, score)
+    record = Score("custom", *noted) if score else Mask(Term("custom", *noted))
+    return record.key, record.arrays, recorder.repeatable

@@ -1,125 +1,153 @@
-"""Stand-ins for the 0-d tensors that FlexAttention's functions compute with. Each wraps a traced value."""
+"""Notes down what a FlexAttention function does to stand-ins for its 0-d tensors, as the steps of `spec/noted.py`.
+
+Dynamo follows all of this, and so guards on whatever the function captures.
+"""
 
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from attnhub.errors import SpecError
-from attnhub.integrations.flex.functions import DTYPES, FUNCTIONS, OPERATORS
-from attnhub.spec.record import brief
-from attnhub.spec.tape import current_tape, kind_of, node_of
-from attnhub.spec.traced import Traced, TracedArray
-from attnhub.spec.tracing import argument
+from attnhub.frameworks.torch_private import follow_operators
+from attnhub.integrations.flex.functions import OPERATORS, result_dtype
+from attnhub.spec.noted import STEPS
 
 
 class Recorder(torch.overrides.TorchFunctionMode):
-    """Runs one function on stand-ins. It is `repeatable` unless it computes with real tensors, or reads one."""
+    """Runs one function. It is `repeatable` unless it computes with real tensors, or reads one."""
 
     def __init__(self) -> None:
         super().__init__()
         self.repeatable = True
-        self._captured: dict[int, Any] = {}
+        self._steps: list[str] = []
+        self._inputs: list[Any] = []
 
-    def adapt(self, mod: Callable[..., Any]) -> Callable[..., Any]:
-        """The function as `masks.custom` and `scores.custom` take it."""
-
-        @functools.wraps(mod, assigned=(), updated=())  # so that an error names the user's line
-        def run(*values: Any) -> Any:
-            with self:
-                result = mod(*(Scalar(self, value) for value in values))
-            return self.operand(result)
-
-        return run
+    def note(self, mod: Callable[..., Any], score: bool) -> tuple[Any, ...]:
+        """The arguments of a custom term: the text of the steps, then their inputs."""
+        indices = [Scalar(self, name, torch.int32) for name in "bhij"]
+        with self:
+            result = mod(Scalar(self, "s", torch.float32), *indices) if score else mod(*indices)
+        last = self._label(result)
+        return ";".join([*self._steps, last]), *self._inputs
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        self.repeatable &= Scalar in types
-        return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if not _holds_scalar((*args, *kwargs.values())):
+            self.repeatable = False
+            return func(*args, **kwargs)
+        return self.call("where_kept" if func is Tensor.where else func.__name__, *args, **kwargs)
 
     def call(self, name: str, *args: Any, **keywords: Any) -> Scalar:
-        if name not in FUNCTIONS:
-            raise SpecError(f"attnhub has no counterpart of torch's {name}")
-        whole = args[:1] if name == "__getitem__" else ()
-        operands = (*map(self._array, whole), *map(self.operand, args[len(whole) :]))
-        result = FUNCTIONS[name](*operands, **{key: self.operand(x) for key, x in keywords.items()})
-        return Scalar(self, result if isinstance(result, Traced) else Traced(node_of(result)))
-
-    def operand(self, value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(self.operand, value))
-        array = self._array(value)
-        if isinstance(array, TracedArray) and set(array.shape) == {1}:
-            return array[(0,) * array.ndim]
-        return array
-
-    def _array(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value.traced if isinstance(value, Scalar) else value
-        repeatable = self.repeatable  # What is read here is not the function's doing.
-        if value.ndim == 0 and value.is_cpu and not value.requires_grad:  # torch lets it join tensors of any device
-            self.repeatable = False
-            return value.item()
-        if id(value) not in self._captured:
-            self._captured[id(value)] = argument(value, current_tape().inputs)
+        repeatable = self.repeatable  # What is read of a tensor here is not the function's doing.
+        dtype = None if keywords else result_dtype(name, [_dtype_of(x) for x in args])
         self.repeatable = repeatable
-        return self._captured[id(value)]
+        labels = [self._label(x, indexed=name == "__getitem__" and n == 0) for n, x in enumerate(args)]
+        labels += [self._step(f"keyword.{key}", self._label(x)) for key, x in keywords.items()]
+        return Scalar(self, self._step(name, *labels), dtype)
+
+    def _step(self, name: str, *labels: str) -> str:
+        if f"torch.{name}" not in STEPS:
+            raise SpecError(f"A FlexAttention function uses torch's {name}, of which attnhub has no counterpart.")
+        self._steps.append(" ".join((f"torch.{name}", *labels)))
+        return f"step{len(self._steps) - 1}"
+
+    def _input(self, value: Any) -> str:
+        self._inputs.append(value)
+        return f"input{len(self._inputs) - 1}"
+
+    def _label(self, value: Any, indexed: bool = False) -> str:
+        if isinstance(value, Scalar):
+            return value.label
+        if isinstance(value, Tensor):
+            return self._tensor(value, indexed)
+        if isinstance(value, tuple):
+            return self._step("tuple", *[self._label(item) for item in value])
+        if (
+            value is None
+            or isinstance(value, torch.device)
+            or (isinstance(value, str) and value not in ("trunc", "floor"))
+        ):
+            return self._step("constant.None")
+        if isinstance(value, (bool, str, torch.dtype)):
+            return self._step(f"constant.{value}")
+        if isinstance(value, numbers.Integral):
+            return self._input(int(value))
+        if isinstance(value, numbers.Real):  # The step tells it from an equal integer, which a Spec's key does not.
+            return self._step("clone", self._input(float(value)))
+        raise SpecError(f"A FlexAttention function uses a {type(value).__name__}. Use numbers, and integer indices.")
+
+    def _tensor(self, value: Tensor, indexed: bool) -> str:
+        repeatable, shape = self.repeatable, value.shape
+        if not shape and value.is_cpu and not value.requires_grad and not is_dynamo_compiling():
+            self.repeatable = False
+            return self._label(value.item())  # torch lets it join the tensors of any device.
+        self.repeatable = repeatable
+        places = [n for n, known in enumerate(self._inputs) if isinstance(known, Tensor) and known is value]
+        label = f"input{places[0]}" if places else self._input(value)
+        if shape and not indexed and all(size == 1 for size in shape):
+            return self._step("__getitem__", label, self._label((0,) * len(shape)))
+        return label
 
 
 class Scalar:
     """An index, a score, or what is computed from them."""
 
-    __slots__ = ("recorder", "traced")
     __array_ufunc__ = None
-    device = None  # Constants are made on the default device, and read at once.
+    device = None  # Constants are made on the default device.
 
-    def __init__(self, recorder: Recorder, traced: Any) -> None:
-        self.recorder, self.traced = recorder, traced
+    def __init__(self, recorder: Recorder, label: str, dtype: torch.dtype | None) -> None:
+        self.recorder, self.label, self.known_dtype = recorder, label, dtype
 
     @property
     def dtype(self) -> torch.dtype:
-        return DTYPES[kind_of(self.traced)]
+        if self.known_dtype is None:
+            raise SpecError("A FlexAttention function reads the dtype of a computed value. Name one, or use type_as.")
+        return self.known_dtype
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Scalar:
-        given = [x for value in (*args, *(kwargs or {}).values()) for x in _items(value)]
-        recorder = next(x.recorder for x in given if isinstance(x, Scalar))
-        if func is Tensor.where:
-            return cls.where(Scalar(recorder, recorder.operand(args[0])), *args[1:], **(kwargs or {}))
-        return recorder.call(func.__name__, *args, **(kwargs or {}))
-
-    def where(self, condition: Any, other: Any) -> Scalar:
-        """The one method whose arguments are not in the order of its function's."""
-        return self.recorder.call("where", condition, self, other)
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        """Its presence lets torch's functions take a Scalar. The recorder hears of them first."""
+        raise SpecError("A FlexAttention function's values cannot be used outside it.")
 
     def __getattr__(self, name: str) -> Callable[..., Scalar]:
-        if name not in FUNCTIONS:
-            raise AttributeError(f"attnhub has no counterpart of a tensor's {name}")
+        name = "where_kept" if name == "where" else name
+        if f"torch.{name}" not in STEPS:
+            raise AttributeError(f"attnhub has no counterpart of this value's `{name}` in a FlexAttention function.")
         return functools.partial(self.recorder.call, name, self)
 
     def __bool__(self) -> NoReturn:
-        raise SpecError("a traced value has no truth value. Use &, | and ~, and torch.where for `if`")
+        raise SpecError("A FlexAttention function's values have no truth value. Use &, | and ~, and torch.where.")
 
     def __index__(self) -> NoReturn:
-        raise SpecError("a traced value is no Python number. Use torch's functions, and index only tensors")
+        raise SpecError("A FlexAttention function's values are no Python numbers. Use torch, and index only tensors.")
 
-    def __iter__(self) -> NoReturn:
-        raise SpecError(f"{brief(self)} cannot be looped over")
-
-    def __repr__(self) -> str:
-        return repr(self.traced)
+    __iter__ = __index__
 
 
-def _items(value: Any) -> Any:
-    return value if isinstance(value, tuple | list) else (value,)
+def _dtype_of(x: Any) -> torch.dtype | None:
+    if isinstance(x, (Scalar, Tensor)):
+        return x.known_dtype if isinstance(x, Scalar) else x.dtype
+    return torch.float32 if isinstance(x, float) else torch.int32 if isinstance(x, int) else None
+
+
+def _holds_scalar(values: tuple[Any, ...]) -> bool:
+    return any(isinstance(x, Scalar) or (isinstance(x, tuple) and _holds_scalar(x)) for x in values)
 
 
 def _method(name: str) -> Callable[..., Scalar]:
-    return lambda self, *args: self.recorder.call(name, self, *args)
+    def method(self: Scalar, *args: Any) -> Scalar:
+        return self.recorder.call(name, self, *args)
+
+    return method
 
 
 for _name in OPERATORS:
     setattr(Scalar, _name, _method(_name))
+follow_operators(Scalar)
