@@ -3,13 +3,15 @@
 import ast
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
 import attnhub
 
-HEAVY = {"torch", "jax", "jaxlib", "triton", "jax_triton", "cutlass", "transformers"}
+HEAVY = {"torch", "jax", "jaxlib", "triton", "jax_triton", "cutlass", "tvm_ffi", "transformers", "diffusers"}
+PACKAGE = Path(attnhub.__file__).parent
 PUBLIC = ("masks", "scores", "ops", "errors")
 
 
@@ -44,16 +46,27 @@ def test_missing_library_names_the_install_command():
     assert printed == [f"'attnhub[{extra}]'" for extra in extras.values()]
 
 
-def test_spec_imports_nothing_that_comes_after_it():
-    package = Path(attnhub.__file__).parent
+def imported_by(paths):
+    """The modules from outside the standard library."""
     imported = set()
-    for path in [*package.glob("spec/**/*.py"), *(package / f"{name}.py" for name in PUBLIC)]:
+    for path in paths:
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 imported |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
                 imported.add("." * node.level + (node.module or ""))
-    outside = {name for name in imported if name.split(".")[0] not in sys.stdlib_module_names}
+    return {name for name in imported if name.split(".")[0] not in sys.stdlib_module_names}
+
+
+def test_every_library_but_those_looked_for_first_is_a_dependency():
+    project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    required = {line.partition(">")[0].replace("-", "_") for line in project["dependencies"]}
+    imported = {name.split(".")[0] for name in imported_by(PACKAGE.glob("**/*.py"))}
+    assert imported - HEAVY - {"attnhub"} == required
+
+
+def test_spec_imports_nothing_that_comes_after_it():
+    outside = imported_by([*PACKAGE.glob("spec/**/*.py"), *(PACKAGE / f"{name}.py" for name in PUBLIC)])
     assert {".".join(name.split(".")[:2]) for name in outside} == {"attnhub.errors", "attnhub.spec", "numpy"}
 
 

@@ -92,11 +92,9 @@ def _translate(q: Tensor, order: str, scale: float | None, mask_mod: Mod | None,
     mask, mask_arrays = (None, ()) if mask_mod is None or mask_mod is noop_mask else key_and_arrays(mask_mod, False)
     score, score_arrays = (None, ()) if score_mod is None else key_and_arrays(score_mod, True)
     arrays = mask_arrays + score_arrays
-    spec: Spec
-    if is_dynamo_compiling():  # A CPU's 0-d tensor may join those of any device, and here it cannot be read.
-        spec = rebuild(_key(order, scale, mask, score), [x if x.ndim else x.to(q.device) for x in arrays])
-    else:
-        spec = rebuild(_known_key(order, scale, mask, score), arrays)
+    if compiling := is_dynamo_compiling():  # A CPU's 0-d tensor may join those of any device, and cannot be read here.
+        arrays = tuple([x if x.ndim else x.to(q.device) for x in arrays])
+    spec: Spec = rebuild((_key if compiling else _known_key)(order, scale, mask, score), arrays)
     return spec
 
 
