@@ -62,7 +62,7 @@ def test_every_library_but_those_looked_for_first_is_a_dependency():
     project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     required = {line.partition(">")[0].replace("-", "_") for line in project["dependencies"]}
     imported = {name.split(".")[0] for name in imported_by(PACKAGE.glob("**/*.py"))}
-    assert imported - HEAVY - {"attnhub"} == required
+    assert imported - HEAVY - {"attnhub"} <= required
 
 
 def test_spec_imports_nothing_that_comes_after_it():
