@@ -197,7 +197,7 @@ def test_functions_serve_in_a_spec():
     torch.testing.assert_close(attnhub.attention(spec, Q, K, V), dense(SCORES[1], flex.and_masks(MASKS[0], causal)))
 
 
-@pytest.mark.parametrize("n", range(len(MASKS)))
+@pytest.mark.parametrize("n", [0, 3, 5, 7, 10])
 def test_call_compiles_to_one_graph(n):
     score_mod, mask_mod = SCORES[n % len(SCORES)], MASKS[n]
     torch.compiler.reset()

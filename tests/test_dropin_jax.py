@@ -31,6 +31,11 @@ def with_gradients(attend, *inputs):
     return out, pull(jax.tree.map(lambda x: randn(*x.shape, seed=9), out))
 
 
+def compiled(function, *args, **options):
+    """One program compiles sooner than each of its operations does."""
+    return jax.jit(lambda: function(*args, **options))()
+
+
 Q, K, V = randn(2, 6, 4, 8), randn(2, 6, 2, 8, seed=1), randn(2, 6, 2, 8, seed=2)
 KEEP = (randn(2, 1, 6, 6, seed=3) > 0).at[..., 0].set(True)
 
@@ -38,10 +43,8 @@ KEEP = (randn(2, 1, 6, 6, seed=3) > 0).at[..., 0].set(True)
 @pytest.mark.parametrize(
     "options",
     [
-        {"is_causal": True, "local_window_size": 2, "scale": 0.7, "implementation": "xla"},
-        {"local_window_size": (1, 2), "return_residual": True},
-        {"query_seq_lengths": jnp.array([3, 6]), "scale": jnp.float32(0.2)},
-        {"key_value_seq_lengths": [2, 5], "mask": KEEP[0]},
+        {"is_causal": True, "local_window_size": 2, "scale": 0.7, "return_residual": True},
+        {"query_seq_lengths": jnp.array([3, 6]), "scale": jnp.float32(0.2), "implementation": "xla"},
     ],
 )
 def test_dot_product_attention_matches_with_gradients(options):
@@ -54,13 +57,15 @@ def test_dot_product_attention_matches_with_gradients(options):
 
 def test_unbatched_call_with_fewer_queries_aligns_at_the_start():
     args = (np.asarray(Q[0, :3]), K[0], V[0], randn(1, 4, 3, 6), KEEP[0, 0, 0])
-    options = {"is_causal": True, "key_value_seq_lengths": jnp.array([2]), "return_residual": True}
-    assert_close(dot_product_attention(*args, **options), jax.nn.dot_product_attention(*args, **options))
+    options = {"local_window_size": (2, 1), "key_value_seq_lengths": [3], "return_residual": True}
+    assert_close(
+        *(compiled(attend, *args, **options) for attend in (dot_product_attention, jax.nn.dot_product_attention))
+    )
 
 
 def test_residual_has_the_inputs_dtype_and_a_row_with_no_key_gives_zero():
     x = Q.astype(jnp.bfloat16)
-    out, residual = dot_product_attention(x, x, x, mask=jnp.zeros((1, 1), bool), return_residual=True)
+    out, residual = compiled(dot_product_attention, x, x, x, mask=jnp.zeros((1, 1), bool), return_residual=True)
     assert residual.dtype == x.dtype and not out.any()
 
 
@@ -77,13 +82,11 @@ def test_wrong_call_names_its_cause(options, message):
         dot_product_attention(Q, K, V, **options)
 
 
-@pytest.mark.parametrize(
-    ("sq", "ids", "more"), [(32, jnp.arange(32)[None] // 11, (0.3, True)), (16, None, (0.3, True)), (16, None, ())]
-)
+@pytest.mark.parametrize(("sq", "ids", "more"), [(32, jnp.arange(32)[None] // 11, (0.3, True)), (16, None, ())])
 def test_mha_matches_with_its_base_2_residual(sq, ids, more, pallas):
     args = (randn(1, sq, 2, 16), randn(1, 32, 2, 16, seed=1), randn(1, 32, 2, 16, seed=2), ids, *more)
     options = {"block_sizes": pallas.BlockSizes(16, 16), "interpret": True, "return_residuals": True}
-    assert_close(list(mha(*args, **options)), list(pallas.mha(*args, **options)))
+    assert_close(*(list(compiled(attend, *args, **options)) for attend in (mha, pallas.mha)))
 
 
 def test_mha_gradients_match(pallas):

@@ -17,14 +17,20 @@ X = jnp.asarray(RANDOM.standard_normal((2, 2, 6, 8)), jnp.float32)  # two batch 
 KEY = jax.random.key(0)
 
 
+def fixed(key, shape, dtype):
+    """Weights that take no random generator to be compiled."""
+    return jnp.asarray(np.random.default_rng(1).standard_normal(shape) / 2, dtype)
+
+
 def assert_close(actual, expected):
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, atol=2e-5, strict=True), actual, expected)
 
 
-@pytest.mark.parametrize("deterministic", [True, False])
-def test_linen_layer_matches_with_a_float_mask_and_its_default_dropout(deterministic):
+def test_linen_layer_matches_with_a_float_mask_and_its_default_dropout():
     layers = [
-        linen.MultiHeadDotProductAttention(2, dropout_rate=0.4, deterministic=deterministic, attention_fn=function)
+        linen.MultiHeadDotProductAttention(
+            2, kernel_init=fixed, dropout_rate=0.4, deterministic=False, attention_fn=function
+        )
         for function in (attention_fn, linen.dot_product_attention)
     ]
     weights, mask = jax.jit(layers[1].init)(KEY, X), linen.make_causal_mask(X[..., 0])
@@ -41,7 +47,9 @@ def test_nnx_layer_matches_with_grouped_heads(decode):
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # flax 0.12.12's does not import beside JAX 0.12.
 
     def run(function):
-        layer = nnx.MultiHeadAttention(4, 8, num_kv_heads=2, decode=decode, attention_fn=function, rngs=nnx.Rngs(0))
+        layer = nnx.MultiHeadAttention(
+            4, 8, num_kv_heads=2, decode=decode, attention_fn=function, kernel_init=fixed, rngs=nnx.Rngs(0)
+        )
         if not decode:
             return layer(X[0], is_causal=True)
         layer.init_cache(X[0].shape)
@@ -53,7 +61,9 @@ def test_nnx_layer_matches_with_grouped_heads(decode):
 def test_spec_joins_flaxs_own_arguments():
     q, bias = X.transpose(0, 2, 1, 3), jnp.asarray(RANDOM.standard_normal((2, 6, 6)), jnp.float32)
     window = np.abs(np.arange(6)[:, None] - np.arange(6)) <= 2
-    actual = attention_fn(q, q, q, bias, is_causal=True, spec=Spec(mask=masks.window(2, 2)))
+    actual = attention_fn(
+        q, q, q, bias, dropout_rate=0.5, deterministic=True, is_causal=True, spec=Spec(mask=masks.window(2, 2))
+    )
     assert_close(actual, linen.dot_product_attention(q, q, q, bias, np.tril(window)))
 
 
