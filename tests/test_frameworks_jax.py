@@ -188,3 +188,14 @@ def test_importing_jax_triton_leaves_triton_its_cache(monkeypatch, tmp_path):
     monkeypatch.delitem(sys.modules, "jax_triton", raising=False)
     assert from_jax._jax_triton() is sys.modules.pop("jax_triton")
     assert os.environ["TRITON_CACHE_DIR"] == "kept"
+
+
+@pytest.mark.parametrize("backend", ["portable", "triton"])
+def test_a_float64_out_is_float32_unless_jax_has_64_bit_floats(backend, monkeypatch):
+    """A kernel that wrote float64 there would run past its buffer."""
+    monkeypatch.setenv("ATTNHUB_INTERPRET", "1")
+    spec = Spec(out_dtype="float64")
+    assert attnhub.explain(spec, Q, K, V).problem.out_dtype == "float32"
+    out = attnhub.attention(spec, Q, K, V, backend=backend)
+    assert out.dtype == jnp.float32
+    np.testing.assert_allclose(out, attnhub.attention(Spec(), Q, K, V), atol=1e-5)

@@ -1,5 +1,6 @@
 """A call with new sizes reuses its neighbours' binding, and launches what a binding of its own would have."""
 
+import importlib.util
 import random
 
 import pytest
@@ -10,7 +11,10 @@ pytest.importorskip("triton")
 
 import attnhub
 from attnhub import Dense, Dropout, Packed, Spec, SpecError, UnsupportedError, masks, scores
-from attnhub.backends.triton import configs, schedule, walker
+from attnhub.backends import common
+from attnhub.backends.cute import configs as cute_configs
+from attnhub.backends.cute import launcher as cute_launcher
+from attnhub.backends.triton import configs, schedule
 from attnhub.dispatch import families, history
 from attnhub.frameworks import torch as from_torch
 from attnhub.frameworks import torch_eager, torch_key, torch_private
@@ -57,7 +61,12 @@ def launches(monkeypatch):
     monkeypatch.setattr(triton_private, "launcher", launcher)
     monkeypatch.setattr(configs, "candidates", lambda problem: offered(problem)[:1])
     monkeypatch.setattr(schedule, "_splits", lambda *_: 3)
-    monkeypatch.setattr(walker, "_L2_SHARE", 2**60)
+    monkeypatch.setattr(common, "_L2_SHARE", 2**60)
+    if importlib.util.find_spec("cutlass"):
+        ladders, real = cute_configs.candidates, cute_launcher.schedule
+        monkeypatch.setattr(cute_configs, "candidates", lambda problem: ladders(problem)[:1])
+        monkeypatch.setattr(cute_launcher, "schedule", lambda p, c: real(p, c)._replace(splits=1 + c.graphs.own_keys))
+        monkeypatch.setattr("attnhub.frameworks.cute.from_torch.function_for", lambda x: lambda *a: log.append((x, a)))
     return log
 
 
@@ -94,12 +103,21 @@ STREAMS = {  # from a batch size and a length
 }
 
 
-@pytest.mark.parametrize("name", STREAMS)
-def test_both_passes_launch_what_a_fresh_binding_would(name, launches, bindings):
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [
+        *(("triton", name) for name in STREAMS),
+        *(("cute", name) for name in ("numbers", "batch and length", "packed", "segments")),
+    ],
+)
+def test_both_passes_launch_what_a_fresh_binding_would(backend, name, launches, bindings):
+    if backend == "cute":
+        pytest.importorskip("cutlass")
+
     def step(sizes):
         spec, *inputs = STREAMS[name](*sizes)
         launches.clear()
-        out = attnhub.attention(spec, *(x.detach().requires_grad_() for x in inputs), backend="triton")
+        out = attnhub.attention(spec, *(x.detach().requires_grad_() for x in inputs), backend=backend)
         out.backward(torch.empty_like(out))
         return launches.copy()
 

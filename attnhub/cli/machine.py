@@ -67,16 +67,20 @@ def _tuning_results(path: Path) -> Iterator[str]:
 
 
 def _compiled_kernels() -> Iterator[str]:
-    if not importlib.util.find_spec("triton"):
-        yield "compiled kernels: none, as Triton is not installed"
-        return
-    folder, sizes = Path(importlib.import_module("triton").knobs.cache.dir), []
-    for path in folder.glob("*/*"):
+    yield from _kernels_in(store.kernels_folder(), "*.o", "Deleting the folder costs only compile time.")
+    if importlib.util.find_spec("triton"):
+        note = "This is Triton's cache, which other programs share. Deleting the folder costs only compile time."
+        yield from _kernels_in(Path(importlib.import_module("triton").knobs.cache.dir), "*/*", note)
+
+
+def _kernels_in(folder: Path, pattern: str, note: str) -> Iterator[str]:
+    sizes = []
+    for path in folder.glob(pattern):
         with contextlib.suppress(OSError):  # Another process may be compiling.
-            sizes.append((path.parent, path.stat().st_size))
+            sizes.append((path.relative_to(folder).parts[0], path.stat().st_size))
     yield f"compiled kernels in {folder}"
     yield f"  {len({entry for entry, _ in sizes})} entries, {sum(size for _, size in sizes) / 1e6:.1f} MB"
-    yield "  This is Triton's cache, which other programs share. Deleting the folder costs only compile time."
+    yield f"  {note}"
 
 
 def _named(device: Device) -> str:

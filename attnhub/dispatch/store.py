@@ -20,14 +20,19 @@ _VARIABLE = "ATTNHUB_CACHE_DIR"
 _LOCK_TIMEOUT_S = 30
 
 
-def cache_dir() -> Path:
+def _root() -> Path:
     import platformdirs
 
     return Path(os.environ.get(_VARIABLE) or platformdirs.user_cache_dir("attnhub")).expanduser()
 
 
 def folder() -> Path:
-    return cache_dir() / "tuning"
+    return _root() / "tuning"
+
+
+def kernels_folder() -> Path:
+    """For compiled CuTe kernels, which are disposable."""
+    return _root() / "cute"
 
 
 def files() -> list[Path]:

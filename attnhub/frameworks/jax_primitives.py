@@ -47,7 +47,7 @@ def _types(*operands: Any, step: Pass, **params: Any) -> list[Any]:
     p, q = step.problem, operands[0]
     if p.which == "backward":
         return [operands[n].update(weak_type=False) for n in step.learned]
-    out = q.update(shape=(*q.shape[:-1], p.d_v), dtype=jax.dtypes.canonicalize_dtype(p.out_dtype), weak_type=False)
+    out = q.update(shape=(*q.shape[:-1], p.d_v), dtype=jnp.dtype(p.out_dtype), weak_type=False)
     *leading, first, second, _ = (*q.sharding.spec, *[None] * q.ndim)[: q.ndim]
     rows = jax.P(*leading, *((first, second) if p.layout == "bhsd" else (second, first)))
     shape = (*q.shape[: -len(p.q.shape)], *p.lse.shape)

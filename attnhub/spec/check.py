@@ -34,6 +34,7 @@ class Context(NamedTuple):
     deterministic: bool = False
     tf32: bool = False
     batch: tuple[int, ...] | None = None  # a Dense call's leading axes, if the caller flattened other than one
+    has_float64: bool = True  # Unless it is enabled, JAX makes float32 of it.
 
 
 def check(
@@ -76,6 +77,8 @@ def check(
     scale = 1 / math.sqrt(sizes.d) if given["scale"] is None else given["scale"]
     scale, softcap = fit_scale(scale, given["softcap"], q.dtype)
     out_dtype = given["out_dtype"] or q.dtype
+    if out_dtype == "float64" and not context.has_float64:
+        out_dtype = "float32"
 
     uses: dict[Feature, bool] = {
         "packed": sizes.layout == "packed",

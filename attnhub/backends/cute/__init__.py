@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import importlib.metadata
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +30,14 @@ class Cute(Backend):
     api_version = 1
     capabilities = (_FORWARD, _BACKWARD)
     symbolic_sizes = True
+
+    @functools.cached_property
+    def version(self) -> str:  # type: ignore[override]
+        """With the DSL's, whose distribution is not named as its module is."""
+        try:
+            return f"1+{importlib.metadata.version('nvidia-cutlass-dsl')}"
+        except importlib.metadata.PackageNotFoundError:
+            return "1"
 
     def candidates(self, problem: Problem) -> Sequence[Candidate]:
         from attnhub.backends.cute import configs

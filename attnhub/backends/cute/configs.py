@@ -1,16 +1,110 @@
-"""The configurations worth timing for a problem."""
+"""The configurations worth timing for a problem. They come from sweeps on an H100.
+
+Each ladder runs from large tiles to small, and offers the first of its rungs that fits shared memory and the registers.
+"""
 
 from __future__ import annotations
 
-from attnhub.backends.cute.schedule import BackwardConfig as B
-from attnhub.backends.cute.static import Config as C
-from attnhub.plugin import Candidate, Problem
+from collections.abc import Sequence
+
+from attnhub.backends.cute.schedule import BackwardConfig, microseconds, reads_each_entry, static_for
+from attnhub.backends.cute.static import Config, Static
+from attnhub.plugin import Candidate, Problem, expr
+
+SHARED_BYTES = 228 * 1024  # of a multiprocessor. The driver takes 1 KB for each block.
+
+
+def _config(
+    rows: int, step: int, own_stages: int, stages: int, *, resident: int = 1, producer: int = 40, **flags: bool
+) -> Config:
+    groups = 2 if flags.get("paired") else rows // 64
+    return Config(groups, step, stages, own_stages, resident, producer, **{"turns": False} | flags)
+
+
+_C = _config
+_FORWARD = (
+    [
+        _C(128, 128, 3, 4, turns=True),
+        _C(128, 128, 2, 3, turns=True),
+        _C(128, 128, 2, 2, turns=True),
+        _C(128, 96, 2, 2, turns=True),
+        _C(128, 80, 1, 2, turns=True),  # At d = 256, q takes 64 KB and two stages of k and v take 160.
+        _C(128, 64, 1, 2, turns=True),
+    ],
+    # Short walks want a step that covers them with little to spare, and more items in flight.
+    [_C(128, 144, 4, 4)],
+    [_C(128, 112, 4, 4)],
+    [_C(128, 80, 4, 4), _C(128, 64, 2, 4, turns=True)],
+    [_C(64, 112, 3, 2, resident=2)],
+    [
+        _C(64, 64, 4, 4, resident=3, producer=32),
+        _C(64, 64, 2, 3, resident=3, producer=32),
+        _C(64, 64, 2, 2, resident=2),
+    ],
+)
+_DQ = [
+    _C(128, 128, 2, 4),
+    _C(128, 96, 2, 2, turns=True),
+    _C(128, 96, 1, 2, turns=True),
+    _C(128, 64, 1, 3),
+    _C(128, 48, 1, 2),
+]
+_DKV = [
+    _C(128, 128, 2, 4),
+    _C(128, 96, 2, 3),
+    _C(128, 80, 2, 2, producer=24, turns=True),
+    _C(128, 64, 2, 3),
+    _C(128, 48, 1, 4, producer=24, turns=True),
+    _C(64, 64, 1, 2, paired=True),
+]
+_SMALL = ([_C(64, 112, 2, 2, resident=2)], [_C(64, 64, 2, 2, resident=3, producer=24), _C(64, 64, 2, 3, resident=2)])
+_ADDING_DQ = [
+    _C(128, 128, 2, 2, producer=24, turns=True),
+    _C(128, 80, 1, 2, producer=24, turns=True),
+    _C(128, 64, 1, 3, producer=24, turns=True),
+]
+_WHOLE = (
+    [_C(64, 64, 2, 2, resident=3, producer=24, whole=True), _C(64, 64, 2, 2, resident=2, whole=True)],
+    [_C(128, 64, 2, 4, whole=True), _C(128, 64, 1, 3, producer=24, whole=True)],
+)
 
 
 def candidates(p: Problem) -> list[Candidate]:
-    w = max(p.d, p.d_v)
-    if p.which == "forward":
-        return [Candidate(C(2, 128, 2, 2) if w <= 128 else C(2, 80, 2, 1), 1e9)]
-    if w <= 128:
-        return [Candidate(B(C(2, 64, 3, 2), C(2, 64, 2, 2)), 1e9)]
-    return [Candidate(B(C(2, 48, 2, 1), C(2, 64, 2, 1, turns=False, paired=True)), 1e9)]
+    found = _forward(p) if p.which == "forward" else _backward(p)
+    return [Candidate(config, microseconds(p, config)) for config in found]
+
+
+def _forward(p: Problem) -> list[Config]:
+    long, *short = (_first(p, ("out",), ladder) for ladder in _FORWARD)
+    return [long or _FORWARD[0][-1], *filter(None, short)]
+
+
+def _backward(p: Problem) -> list[BackwardConfig]:
+    found = [BackwardConfig(_first(p, ("dq",), _DQ) or _DQ[-1], _first(p, ("dk", "dv"), _DKV) or _DKV[-1])]
+    for ladder in _SMALL:
+        if (dq := _first(p, ("dq",), ladder)) and (dkv := _first(p, ("dk", "dv"), ladder)):
+            found.append(BackwardConfig(dq, dkv))
+    alone = [] if "deterministic" in p.features else [_ADDING_DQ]
+    alone += [ladder for ladder in _WHOLE if p.layout != "packed" and p.sk <= ladder[0].rows]
+    return found + [BackwardConfig(None, x) for ladder in alone if (x := _first(p, ("dq", "dk", "dv"), ladder))]
+
+
+def _first(p: Problem, makes: tuple[str, ...], ladder: Sequence[Config]) -> Config | None:
+    return next((config for config in ladder if _fits(static_for(p, makes, config))), None)
+
+
+def _fits(c: Static) -> bool:
+    config = c.config
+    if c.shares_dq and (c.d > 64 * config.groups or c.dq_strip.rows % 16):
+        return False
+    return (c.shared_bytes + 1024) * config.resident <= SHARED_BYTES and _registers(c) <= config.consumer_registers
+
+
+def _registers(c: Static) -> int:
+    """That a consumer needs. With too few, ptxas spills, or waits for each matmul in turn and loses a third or more."""
+    step, graphs = c.config.step, c.graphs
+    sloped = not c.forward and (c.shape == "softcap" or graphs.slope is not expr.ONE)
+    extra = step // 2 * (sloped + (graphs.kept is not None or reads_each_entry(graphs.score)))
+    if c.forward:
+        return c.d_v // 2 + step + 24 + extra
+    return (c.d + c.d_v if graphs.own_keys else max(c.d, c.d_v)) // 2 + step + (32 if graphs.own_keys else 30) + extra

@@ -20,7 +20,7 @@ def forward_program(p: Problem, config: Config) -> Program:
     x = Operands(p)
     out, lse = x.contiguous(p.out.shape, p.out_dtype), x.per_row() if "lse" in p.features else None
     walker = _Walker(x, ("out",), config)
-    launch = walker.launch("forward:forward", walker.maps([x.q], [x.k, x.v], [out]), lse)
+    launch = walker.launch("forward", walker.maps([x.q], [x.k, x.v], [out]), lse)
     return Program(x.inputs, [_survey([walker]), launch], [out.buffer, lse and lse.address])
 
 
@@ -28,52 +28,53 @@ def backward_program(p: Problem, config: BackwardConfig) -> Program:
     assert p.dout is not None
     x = Operands(p)
     out, lse, dout, dlse = x.contiguous(p.out.shape, p.dtype), x.per_row(), x.given(p.dout), x.per_row()
-    made = {name: x.contiguous(info.shape, p.dtype) for name, info in (("dq", p.q), ("dk", p.k), ("dv", p.v))}
-    walkers = [_Walker(x, *kernel) for kernel in config.kernels]
-    c = walkers[0].static
-    overhang = c.config.step * c.adds_dq  # A step adds all of its rows, if only zeros.
+    dq, dk, dv = (x.contiguous(info.shape, p.dtype) for info in (p.q, p.k, p.v))
+    *others, keys = walkers = [_Walker(x, *kernel) for kernel in config.kernels]
+    c, whole = keys.static, config.dkv.whole
+    overhang = c.config.step * (c.shares_dq and not whole)  # A step adds all of its rows to dq, if only zeros.
     planes = Planes(p.hq // c.fold, _ceil(p.sq * c.fold, ROW_BLOCK) * ROW_BLOCK + overhang, p.sq)
-    stats = Buffer((x.slots, planes.folds, 2, planes.rows), "float32")
+    count = x.slots * planes.folds
+    stats = None if whole and p.slots.sinks is None else Buffer((x.slots, planes.folds, 2, planes.rows), "float32")
     given = Residuals(out.tokens, dout.tokens, lse, dlse if "lse_gradient" in p.features else None, stats)
 
-    launches, sums = [_survey(walkers)], None
-    if c.adds_dq:
-        sums = Buffer((x.slots, planes.folds, _ceil(p.d, 16), planes.rows, 16), "float32")
-        blocks = x.slots * planes.folds * _ceil(planes.rows, _SMALL // 4)
-        launches.append(_launch("stats:prepare", c, blocks, (given, planes, sums, x.data)))
+    parts = [x.contiguous(total.buffer.shape, p.dtype, keys.splits) if c.direct else total for total in (dk, dv)]
+    maps = keys.maps([x.k, x.v], [x.q, dout], parts)
+    if stats is not None and not whole:
+        strides = tuple(Wide(4 * planes.rows * n) for n in (1, 2, 2 * planes.folds))
+        box = Box("float32", (c.config.step, 2, 1, 1), 0)
+        maps = maps._replace(stats=TensorMap(stats, stats.shape[::-1], strides, box))
+
+    launches = [_survey(walkers)]
+    if whole:
+        launches.append(keys.launch("key_gradients", maps, given, dq.map(c.dq_strip), planes))
+    elif c.shares_dq:
+        sums = Buffer((count, _ceil(p.d, 16), planes.rows, 16), "float32")
+        threads = planes.rows // ROW_BLOCK * 4 * _ceil(p.d, 16)
+        launches += [
+            _launch("stats:prepare", c, count * _ceil(4 * planes.rows, _SMALL), (given, planes, sums, x.data)),
+            keys.launch("key_gradients", maps, None, sums, planes),
+            _launch("sums:round_dq", c, count * _ceil(threads, _SMALL), (sums, planes, dq.tokens, p.scale)),
+        ]
     else:
-        queries = walkers[0]
-        maps = queries.maps([x.q, dout], [x.k, x.v], [made["dq"]])
-        launches.append(queries.launch("query_gradients:query_gradients", maps, given, planes))
-    launches += _key_gradients(x, walkers[-1], dout, made, stats, sums, planes)
-    if sums is not None:
-        blocks = x.slots * planes.folds * _ceil(planes.rows // ROW_BLOCK * 4 * _ceil(p.d, 16), _SMALL)
-        launches.append(_launch("sums:round_dq", c, blocks, (sums, planes, made["dq"].tokens, p.scale)))
+        (queries,) = others
+        launches += [
+            queries.launch("query_gradients", queries.maps([x.q, dout], [x.k, x.v], [dq]), given, planes),
+            keys.launch("key_gradients", maps, None, None, planes),
+        ]
+    if c.direct:
+        launches += [_add_splits(part.buffer, total.buffer) for part, total in zip(parts, (dk, dv), strict=True)]
 
     dsinks = None
     if p.slots.sinks is not None:
         dsinks = Buffer((p.hq,), p.arrays[p.slots.sinks].dtype)
         launches.append(_launch("sums:sink_gradients", c, p.hq, (stats, planes, x.slots, dsinks, x.data), 1024, 128))
     inputs = [*x.inputs, out.buffer, lse.address, dout.buffer, dlse.address]
-    return Program(inputs, launches, [*(each.buffer for each in made.values()), dsinks])
+    return Program(inputs, launches, [dq.buffer, dk.buffer, dv.buffer, dsinks])
 
 
-def _key_gradients(
-    x: Operands, keys: _Walker, dout: Large, made: dict[str, Large], stats: Buffer, dq: Buffer | None, planes: Planes
-) -> list[Launch]:
-    c = keys.static
-    totals = [made[name] for name in c.makes if name != "dq"]
-    parts = [x.contiguous(total.buffer.shape, c.dtype, keys.splits) if c.direct else total for total in totals]
-    strides = tuple(Wide(4 * planes.rows * count) for count in (1, 2, 2 * planes.folds))
-    stats_map = TensorMap(stats, stats.shape[::-1], strides, Box("float32", (c.config.step, 2, 1, 1), 0))
-    maps = keys.maps([x.k, x.v], [x.q, dout], parts)._replace(stats=stats_map)
-    launches = [keys.launch("key_gradients:key_gradients", maps, dq, planes)]
-    for part, total in zip(parts, totals, strict=True):
-        if part is not total:
-            quads = math.prod(total.buffer.shape) // 4
-            args = (part.buffer, total.buffer, keys.splits, Wide(quads))
-            launches.append(_launch("sums:add_splits", c.dtype, _ceil(quads, _SMALL), args))
-    return launches
+def _add_splits(parts: Buffer, total: Buffer) -> Launch:
+    quads = math.prod(total.shape) // 4
+    return _launch("sums:add_splits", total.dtype, _ceil(quads, _SMALL), (parts, total, parts.shape[0], Wide(quads)))
 
 
 class _Walker:
@@ -93,7 +94,11 @@ class _Walker:
 
         reads, groups = graphs.extremes_read, _ceil(other, SURVEYED)
         tables = (x.slots if "b" in reads else 1) * (p.hq // c.fold if "h" in reads else 1)
-        extremes = Buffer((tables, len(graphs.other_terms), 33 * groups, 4), "int32") if graphs.other_terms else None
+        extremes = (
+            Buffer((tables, len(graphs.other_terms), 33 * groups, 4), "int32")
+            if graphs.other_terms and not config.whole
+            else None
+        )
         rows = Buffer((own, 4), "int32") if graphs.packed else None
         self.work = Work(x.data, own, other, p.group, order, Buffer((1,), "int32"), rows, extremes)
         self.extremes_blocks = tables * groups if extremes else 0
@@ -110,7 +115,13 @@ class _Walker:
         x, c, order = self._x, self.static, self.work.order
         blocks = min(order.tiles * order.planes, x.problem.device.cores * c.config.resident)
         return _launch(
-            function, c, blocks, (*args, x.factors, self.work), c.config.threads, c.shared_bytes, c.config.resident
+            f"{function}:{function}",
+            c,
+            blocks,
+            (*args, x.factors, self.work),
+            c.config.threads,
+            c.shared_bytes,
+            c.config.resident,
         )
 
 

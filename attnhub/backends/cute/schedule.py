@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from attnhub.backends.common import factors_of, heads_in_l2, slots_of
 from attnhub.backends.cute.static import Config, Graphs, Static, Stored
-from attnhub.plugin import Problem, typical
+from attnhub.plugin import Expr, Problem, expr, typical
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class BackwardConfig:
 
 
 class Schedule(NamedTuple):
-    items: float  # about, before any split
+    items: int  # before any split
     mean_steps: float
     longest_steps: float
     splits: int  # items that share each tile's walk
@@ -57,11 +57,55 @@ def schedule(p: Problem, c: Static) -> Schedule:
     sequences = min(max(tile / own, 1), typical(p.b)) if p.layout == "packed" else 1  # in one tile
     seen = p.keys_per_query / kv_len * other
     longest = sequences * min(2 * seen, other)  # as under a causal mask
-    mean = sequences * min(seen + tile * other / own, other)
-    mean_steps, longest_steps = (max(rows / config.step, 1) for rows in (mean, longest))
+    mean = sequences * min(seen + 0.75 * tile * other / own, other)
+    mean_steps, longest_steps = (
+        min(rows / config.step + 0.5, math.ceil(sequences * other / config.step)) for rows in (mean, longest)
+    )
     splits = 1
     if own_keys:  # Blocks end together if no item is over a third of a block's work. Each split costs some 8 steps.
         each = max(items * mean_steps / (p.device.cores * config.resident), 1)
         splits = max(min(math.ceil(3 * longest_steps / each), int(longest_steps / 16), 32), 1)
-    together = min(heads_in_l2(p, longest / splits * (1 + c.adds_dq)), 64) * (1 if own_keys else p.group // c.fold)
+    walk = longest / splits * (1 + c.shares_dq)
+    if c.graphs.rest is not None and c.graphs.rest.reads >= {"i", "j"}:
+        # As for documents. Head by head, the last head's longest would start too late to end with the rest.
+        walk = min(walk, 2048)
+    together = min(heads_in_l2(p, walk), 64) * (1 if own_keys else p.group // c.fold)
     return Schedule(items, mean_steps, longest_steps, splits, together)
+
+
+def microseconds(p: Problem, config: Config | BackwardConfig) -> float:
+    """The constants are fitted to an H100's timings, and measurements correct the result."""
+    kernels = [(("out",), config)] if isinstance(config, Config) else config.kernels
+    return 3 + sum(_kernel_time(p, static_for(p, *kernel)) for kernel in kernels)
+
+
+def _kernel_time(p: Problem, c: Static) -> float:
+    found, config, graphs = schedule(p, c), c.config, c.graphs
+    width = {"out": p.d + p.d_v, "dq": 2 * p.d + p.d_v, "dk": 2 * (p.d + p.d_v)}[
+        "dk" if graphs.own_keys else c.makes[0]
+    ]
+    entry = max((width + 1.3 * p.d * c.shares_dq) * 3.4e-7, 7e-5 if c.forward else 9e-5) * _hindrance(p, c)
+    step, item = (
+        config.rows * config.step * entry + 0.1 / config.resident,
+        (1.2 if c.forward else 2) + 2 * (config.own_stages == 1),
+    )
+    spread = found.items * (found.mean_steps * step + found.splits * item / config.resident) / p.device.cores
+    alone = found.longest_steps / found.splits * step * 2 / config.groups + item
+    # Of the pass's least traffic, each of two kernels has three quarters. The float32 dq costs passes of its own.
+    memory = p.bytes_moved / 2.3e4 / p.device.cores * (1 if c.forward or c.shares_dq else 0.75)
+    around = 5 + memory * p.group / (p.group + 1) * 2 if c.shares_dq and not config.whole else 0
+    return 2 + math.cbrt(max(spread, alone) ** 3 + memory**3) + around + 5 * (found.splits > 1)
+
+
+def _hindrance(p: Problem, c: Static) -> float:
+    """These kernels skip tiles in row order, by intervals alone, and read arrays with no staging."""
+    rest = c.graphs.rest
+    periodic = rest is not None and any(part.op == "mod" and part.reads for part in expr.walk([rest]))
+    unsorted = p.most_keys is not None or periodic or reads_each_entry(rest)
+    return (6 if unsorted else 1) * (2 if reads_each_entry(p.score) else 1)
+
+
+@functools.lru_cache(maxsize=256)
+def reads_each_entry(graph: Expr | None) -> bool:
+    loads = (part for part in expr.walk([] if graph is None else [graph]) if part.op == "load")
+    return any({"i", "j"} <= load.reads and not any(x.op == "floordiv" for x in expr.walk([load])) for load in loads)

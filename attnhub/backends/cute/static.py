@@ -23,13 +23,13 @@ class Config:
     stages: int  # of those
     own_stages: int
     resident: int = 1  # blocks on one multiprocessor
-    turns: bool = True  # the groups take turns at the tensor cores
-    held: bool = False  # the owned operands are kept in registers
     producer_registers: int = 40
+    turns: bool = True  # the groups take turns at the tensor cores
     paired: bool = False  # two groups own the same 64 keys, one for dk and one for dv
+    whole: bool = False  # a block owns all of a sequence's keys, so it finds the stats itself and its dq is final
 
     def __str__(self) -> str:
-        marks = f"x{self.resident}" * (self.resident > 1) + "t" * self.turns + "h" * self.held + "p" * self.paired
+        marks = f"x{self.resident}" * (self.resident > 1) + "t" * self.turns + "p" * self.paired + "w" * self.whole
         return f"{self.rows}x{self.step}s{self.own_stages}{self.stages}r{self.producer_registers}{marks}"
 
     @property
@@ -122,12 +122,13 @@ class Graphs:
         kept: Expr | None,
         sinks: int | None,
     ) -> Graphs:
-        ranges = query_ranges(mask) if own_keys else key_ranges(mask)
-        queries, keys, some, every = tile_intervals(expr.TRUE if ranges.rest is None else ranges.rest)
+        start, stop, rest = query_ranges(mask) if own_keys else key_ranges(mask)
+        queries, keys, some, every = tile_intervals(expr.TRUE if rest is None else rest)
         own, other = (keys, queries) if own_keys else (queries, keys)
         slope = expr.ONE if score is None else derivative(score)
-        scoring = (score, slope, kept, None if sinks is None else expr.node("load", "float", sinks, expr.h))
-        return Graphs(own_keys, packed, lengths, arrays, sequences, *ranges, own, other, some, every, *scoring)
+        sink = None if sinks is None else expr.node("load", "float", sinks, expr.h)
+        masking = (start, stop, rest, own, other, some, every)
+        return Graphs(own_keys, packed, lengths, arrays, sequences, *masking, score, slope, kept, sink)
 
     @property
     def own(self) -> str:
@@ -180,8 +181,8 @@ class Static:
         return "out" in self.makes
 
     @property
-    def adds_dq(self) -> bool:
-        """The block owns keys, and adds their share of dq to a float32 buffer."""
+    def shares_dq(self) -> bool:
+        """The block owns keys, and works out their share of dq."""
         return self.graphs.own_keys and "dq" in self.makes
 
     @property
@@ -197,7 +198,7 @@ class Static:
     @property
     def results(self) -> tuple[Tile, ...]:
         """Each takes the place of one of `own` on its way out."""
-        made = self.makes[self.adds_dq :]
+        made = self.makes[self.shares_dq :]
         widths = [self.d if name in ("dq", "dk") else self.d_v for name in made]
         return self._tiles(self.config.rows, tuple(widths), queries=not self.graphs.own_keys)
 
@@ -214,7 +215,9 @@ class Static:
     @property
     def exchanged(self) -> Tile:
         """ds, with keys as rows, which the groups hand each other for dq. There are two."""
-        return Tile(self.config.rows * self.adds_dq, self.config.step, math.gcd(self.config.step // self.dq_parts, 64))
+        return Tile(
+            self.config.rows * self.shares_dq, self.config.step, math.gcd(self.config.step // self.dq_parts, 64)
+        )
 
     @property
     def exchanged_bytes(self) -> int:
@@ -223,8 +226,12 @@ class Static:
 
     @property
     def dq_bytes(self) -> int:
-        """A warp's share of a step's dq: 16 columns in float32."""
-        return 64 * self.config.step // self.dq_parts * self.adds_dq
+        """A warp's share of a step's dq: 16 columns, in float32 unless they are final."""
+        return self.dq_strip.panel_bytes * (1 if self.config.whole else 2) * self.shares_dq
+
+    @property
+    def dq_strip(self) -> Tile:
+        return Tile(self.config.step // self.dq_parts, self.d, 16, self.fold)
 
     @property
     def dq_parts(self) -> int:

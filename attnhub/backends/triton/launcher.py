@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 
+from attnhub.backends.common import Run, as_backward, as_forward
 from attnhub.backends.triton.array_gradients import ArrayGradients, add_splits
 from attnhub.backends.triton.kernels import (
     backward,
@@ -24,37 +25,20 @@ from attnhub.backends.triton.schedule import BackwardConfig, Config
 from attnhub.backends.triton.static import STATS, Width
 from attnhub.backends.triton.walker import Walker
 from attnhub.frameworks.triton import Buffer, Launch, Program, bind, fix_cache_keys
-from attnhub.plugin import Array, Backward, Forward, Gradients, Problem, lengths_vary
+from attnhub.plugin import Backward, Forward, Problem, lengths_vary
 
 fix_cache_keys(tiles, order, rows, walk, scores, softmax, prepare, forward, backward, bias, sums)
 
 
 def bind_forward(problem: Problem, config: Config) -> Forward:
-    run = _bind(forward_program, problem, config)
-
-    def forward(q: Array, k: Array, v: Array, arrays: Sequence[Array]) -> tuple[Array, Array | None]:
-        out, lse = run((q, k, v, *arrays))
-        return out, lse
-
-    return forward
+    return as_forward(_bind(forward_program, problem, config))
 
 
 def bind_backward(problem: Problem, config: BackwardConfig) -> Backward:
-    run = _bind(backward_program, problem, config)
-
-    def backward(
-        q: Array, k: Array, v: Array, arrays: Sequence[Array], out: Array, lse: Array, dout: Array, dlse: Array | None
-    ) -> Gradients:
-        # lse stands in for a dlse that the program does not read.
-        dq, dk, dv, dsinks, *darrays = run((q, k, v, *arrays, out, lse, dout, lse if dlse is None else dlse))
-        return Gradients(dq, dk, dv, dsinks, tuple(darrays))
-
-    return backward
+    return as_backward(_bind(backward_program, problem, config))
 
 
-def _bind(
-    program: Callable[..., Program], p: Problem, config: Hashable
-) -> Callable[[Sequence[Array]], list[Array | None]]:
+def _bind(program: Callable[..., Program], p: Problem, config: Hashable) -> Run:
     """Whether walks are split depends on the lengths, and is compiled in. Once those keep changing, both ways are."""
     used = _used((p.which, p.device, p.dtype, p.d, p.d_v, p.group, p.features, p.mask, p.score))
     used.setdefault(config, False)

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import math
 
+from attnhub.backends.common import Factors, by_slot_token_head, factors_of, in_splits, slots_of
 from attnhub.backends.triton.grids import GridTiling
 from attnhub.backends.triton.hooks import Graphs, Hooks, hooks_for
 from attnhub.backends.triton.kernels.order import Divisor
 from attnhub.backends.triton.kernels.rows import Data
-from attnhub.backends.triton.kernels.scores import Factors
 from attnhub.backends.triton.kernels.tiles import Tokens
 from attnhub.backends.triton.reads import VECTOR, reads_of
 from attnhub.backends.triton.static import Side, Static, Walk, Width
 from attnhub.frameworks.triton import Buffer, Const, Stride
 from attnhub.plugin import ITEM_SIZES, ArrayInfo, Problem
 
-_AXES = {"bshd": (0, 1, 2), "bhsd": (0, 2, 1)}  # of slot, token and head
-
 
 class Operands:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.reads = problem, reads_of(problem)
         self.packed = problem.layout == "packed"
-        self.slots = 1 if self.packed else problem.b
+        self.slots = slots_of(problem)
         self.q, self.k, self.v = map(self.given, (problem.q, problem.k, problem.v))
         units = [VECTOR if slot in self.reads.vectors else 1 for slot in range(len(problem.arrays))]
         self.arrays = [
@@ -41,7 +39,7 @@ class Operands:
 
     def given(self, info: ArrayInfo) -> Tokens:
         """An input that is laid out as q is."""
-        return self._tokens(Buffer(info.shape, info.dtype), ArrayInfo((1, *info.shape), info.dtype, (0, *info.strides)))
+        return self._tokens(Buffer(info.shape, info.dtype), in_splits(info))
 
     def contiguous(self, shape: tuple[int, ...], dtype: str, splits: int = 1) -> Tokens:
         """A contiguous array that is laid out as q is. With splits, that many in a row, in float32."""
@@ -55,8 +53,7 @@ class Operands:
         return Tokens(buffer, Stride(p.hq * p.sq * width, width), Const(width), Stride(p.sq * width, width))
 
     def _tokens(self, buffer: Buffer, info: ArrayInfo) -> Tokens:
-        """`info` has a leading axis of splits, which under Packed stands in for the batch."""
-        strides = info.strides[:3] if self.packed else [info.strides[1 + n] for n in _AXES[self.problem.layout]]
+        strides = by_slot_token_head(self.problem, info.strides)
         on_gpu = self.problem.device.platform != "cpu"
         unit = math.gcd(info.shape[-1], 16 // ITEM_SIZES[info.dtype]) if on_gpu else 1
         return Tokens(buffer, *(Stride(stride, unit) for stride in strides))
@@ -110,13 +107,6 @@ def divisor(value: int) -> Divisor:
 
 
 def _factors(p: Problem) -> tuple[str, Factors]:
-    if p.softcap is not None:
-        unit = min(max(p.softcap, 1e-30), 1e30)  # so that it and its reciprocal are ordinary float32 numbers
-        shape = "fast_softcap" if p.device.platform == "cuda" and p.dtype != "float32" else "softcap"
-        inner = p.scale / unit
-    elif p.scale < 1e-30 and p.score is None:
-        shape, inner, unit = "scaled", p.scale, 1.0
-    else:
-        shape, inner, unit = "plain", None, p.scale
-    kept = Const(1.0) if p.dropout is None else 1 / (1 - p.dropout.rate)
-    return shape, Factors(inner, unit, unit * math.log2(math.e), p.scale, kept)
+    shape, factors = factors_of(p)
+    fast = shape == "softcap" and p.device.platform == "cuda" and p.dtype != "float32"
+    return "fast_softcap" if fast else shape, factors._replace(kept=factors.kept or Const(1.0))

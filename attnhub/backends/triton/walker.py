@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from attnhub.backends.common import check_rows, heads_in_l2
 from attnhub.backends.triton.grids import grid_tiles
 from attnhub.backends.triton.kernels.order import TileOrder
 from attnhub.backends.triton.kernels.walk import Extent, Work
@@ -13,10 +14,7 @@ from attnhub.backends.triton.reads import VECTOR
 from attnhub.backends.triton.schedule import Config, schedule
 from attnhub.backends.triton.static import Walk
 from attnhub.frameworks.triton import Launch
-from attnhub.plugin import ITEM_SIZES, Problem, UnsupportedError, untraced
-
-_MAX_ROWS = 2**31 - 2**17  # Rows are counted in 32 bits, and `prepare` looks up to 256 tiles past the last.
-_L2_SHARE = 16 << 20  # A third of an H100's; 4 MiB timed the same there.
+from attnhub.plugin import Problem, untraced
 
 
 class Walker:
@@ -29,8 +27,7 @@ class Walker:
         self, x: Operands, config: Config, *, own_keys: bool, scattered: tuple[int, ...] = (), flip: bool = False
     ) -> None:
         p = x.problem
-        if x.slots * max(p.sq * p.hq, p.sk * p.hk) > _MAX_ROWS:
-            raise UnsupportedError("Backend 'triton' takes at most 2^31 (token, head) pairs a call. Split the batch.")
+        check_rows(p, "triton")
         self._x, self._config = x, config
         grid = grid_tiles(p, config.tile_q, config.tile_k, own_keys=own_keys)
         q_tiles, k_tiles = grid.tiles if grid else (-(-p.sq * p.group // config.tile_q), -(-p.sk // config.tile_k))
@@ -66,8 +63,7 @@ class Walker:
 
 def _together(p: Problem, pairs: int, walk: float) -> int:
     """How many (slot, head) pairs are in flight at once: as many as keep the rows that they walk over in L2."""
-    most = int(_L2_SHARE / ((walk + 256) * (p.d + p.d_v) * ITEM_SIZES[p.dtype]))
-    return _greatest_factor(pairs, min(max(most, 1), 32))
+    return _greatest_factor(pairs, min(heads_in_l2(p, walk), 32))
 
 
 @untraced

@@ -15,7 +15,7 @@ import cutlass
 import tvm_ffi
 from cutlass import cute
 
-from attnhub.dispatch.store import cache_dir
+from attnhub.dispatch.store import kernels_folder
 from attnhub.frameworks.cute.host import launch_all, with_parameters
 from attnhub.frameworks.cute.outline import Outline, fill
 
@@ -26,7 +26,7 @@ _tracing = threading.Lock()  # The DSL keeps its state in globals.
 @functools.cache
 def function_for(outline: Outline) -> Any:
     """Call it with the stream's handle and then the outline's arguments."""
-    path = cache_dir() / "cute" / f"{_key(outline)}.o"
+    path = kernels_folder() / f"{_key(outline)}.o"
     with _tracing, tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder, path.name)
         if (code := _read(path)) is None:

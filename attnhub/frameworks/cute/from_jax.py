@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from cutlass import cute
 from cutlass.jax import cutlass_call
 
 from attnhub.frameworks.buffers import Buffer
@@ -15,6 +17,9 @@ from attnhub.frameworks.cute.outline import outline
 from attnhub.frameworks.cute.program import Program
 from attnhub.spec.problem import Device
 from attnhub.spec.record import Array
+
+# The DSL needs these symbols to write a kernel's object file, and loads them itself only where it finds the GPU.
+_RUNTIME = [ctypes.CDLL(path, ctypes.RTLD_GLOBAL) for path in cute.runtime.find_runtime_libraries(enable_tvm_ffi=False)]
 
 
 def bind(program: Program, device: Device) -> Callable[[Sequence[Array]], list[Array | None]]:

@@ -1,8 +1,11 @@
 """What the kernels of the backward pass share.
 
-A block of `key_gradients` owns keys, and walks over the query rows of all of the group's heads. On long walks it adds dq
-to a float32 buffer as well, for five matmuls a step. Otherwise `query_gradients` runs first, and owns query rows: seven
-matmuls in all, but deterministic, and with no such buffer to zero, add to and read back.
+A block of `key_gradients` owns keys, and walks over the query rows of all of the group's heads. dq has three ways:
+
+- On long walks that block adds it to a float32 buffer, for five matmuls a step.
+- Or `query_gradients` runs first, and owns query rows. That makes seven matmuls, but is deterministic, and has no such
+  buffer to zero, add to and read back.
+- Where the block owns all of a sequence's keys, its dq is final, and one kernel does everything.
 """
 
 from __future__ import annotations

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from cutlass import Float32, Int32, cute
 
-from attnhub.backends.cute.arguments import Planes
+from attnhub.backends.cute.arguments import Planes, Residuals, Work
 from attnhub.backends.cute.kernels import Value, Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.flow import Var, array, when
+from attnhub.backends.cute.kernels.backward import times
+from attnhub.backends.cute.kernels.flow import Var, array, divide, each, when
+from attnhub.backends.cute.kernels.graph import Scope
 from attnhub.backends.cute.kernels.pipeline import Cursor, Stage
 from attnhub.backends.cute.kernels.planner import OPENS, Step
 from attnhub.backends.cute.kernels.roles import Consumer
-from attnhub.backends.cute.kernels.stats import dq_address, plane_of
+from attnhub.backends.cute.kernels.rows import valid
+from attnhub.backends.cute.kernels.stats import Stats, dq_address, plane_of
 from attnhub.backends.cute.static import Static
 
 
@@ -36,6 +39,25 @@ class Handover:
         return tiles.shaped(found)
 
 
+class StepStats:
+    """Where no kernel has run ahead, each warp finds the stats of some of a step's rows. Making it starts the loads."""
+
+    def __init__(self, me: Consumer, given: Residuals, planes: Planes, step: Step, work: Work, c: Static) -> None:
+        self._me, self._step, first = me, c.config.step, 8 * me.warp + (hw.lane() >> 2)
+        self._rows = array(first + n for n in range(0, self._step, 32 * c.config.groups))
+        rows = each(lambda row: step.token * c.fold + row, self._rows)
+        self._stats = Stats(given, planes, step.slot, step.head, rows, c)
+        self._used = Scope(work.data, c.graphs, b=step.slot, q=each(lambda row: divide(row, c.fold)[0], rows))(
+            valid("q")
+        )
+
+    def share(self, address: Value) -> None:
+        for which, values in enumerate((self._stats.levels(self._used), self._stats.minus_deltas())):
+            for row, x in zip(self._rows, values, strict=True):
+                hw.store(address + 4 * row, [x], 4 * which * self._step, hw.lane() & 3 == 0)
+        self._me.meet()
+
+
 class SharedDq:
     """dq sums over all of the block's keys, so the groups pool their ds and share that product, one step late.
 
@@ -44,10 +66,12 @@ class SharedDq:
     before it, and its product is thrown away.
     """
 
-    def __init__(self, me: Consumer, dq: Value, planes: Planes, c: Static) -> None:
-        self._me, self._dq, self._planes, self._c = me, dq, planes, c
+    def __init__(self, me: Consumer, dq: Value, scale: Value, planes: Planes, c: Static) -> None:
+        """`dq` is the float32 buffer, or where the block's share is the whole, a descriptor of dq itself."""
+        self._me, self._dq, self._scale, self._planes, self._c = me, dq, scale, planes, c
         self._cursor, self._rows = Cursor(me.shared.exchanged), c.config.step // c.dq_parts
-        self._block, self._first_row = (me.group, 0) if c.dq_parts == 1 else (0, me.group * self._rows)
+        self._block: Value = me.group if c.dq_parts == 1 else 0  # of 64 columns
+        self._first_row: Value = 0 if c.dq_parts == 1 else me.group * self._rows
         self._last = Var(array([Int32(0)] * 4))
         hw.arrive(self._cursor.next.full)
 
@@ -64,21 +88,28 @@ class SharedDq:
         return tiles.matmul(k, ds, self._rows, c.dtype)
 
     def send(self, share: Values, step: Step | None) -> None:
-        """Each warp adds its own 16 columns of the last step's dq to memory, as they lie in its registers."""
+        """Each warp sends off its own 16 columns of the last step's dq."""
         c, planes, last = self._c, self._planes, Step(*self._last.get())
         staged, columns = self._me.shared.dq + self._me.warp * c.dq_bytes, 4 * self._block + (self._me.warp & 3)
         hw.wait_until_copied_out()
         cute.arch.sync_warp()
-        tiles.spill(staged + 16 * hw.lane(), share)
+        if c.config.whole:
+            tiles.write_transposed(staged, tiles.packed(times(share, self._scale), c.dtype))
+        else:
+            tiles.spill(staged + 16 * hw.lane(), share)
         hw.publish()
         counts = (last.token < planes.tokens) & (columns < -(-c.d // 16))
         if step is not None:
             hw.arrive(self._cursor.next.full)
             counts &= step.flags & OPENS == 0
             self._last.set(array(step))
-        with when(counts):
-            plane, row = plane_of(planes, last.slot, last.head, c), last.token * c.fold + self._first_row
-            hw.add_out(staged, dq_address(self._dq, planes, plane, row, columns, c), c.dq_bytes)
+        with when(counts), when(hw.elected()):
+            if c.config.whole:
+                token = last.token + (self._first_row >> c.fold.bit_length() - 1)
+                hw.copy_out(staged, self._dq, [16 * columns, last.head, token, last.slot])
+            else:
+                plane, row = plane_of(planes, last.slot, last.head, c), last.token * c.fold + self._first_row
+                hw.add_out(staged, dq_address(self._dq, planes, plane, row, columns, c), c.dq_bytes)
 
     def close(self, own: Stage) -> None:
         hw.wait(self._cursor.next.full, self._cursor.phase.get())

@@ -39,7 +39,6 @@ class _Current:
         self._me, self._c = me, c
         self._n, self._item = Var(Int32(0)), Var(array([Int32(0)] * 4))
         self._rows = Var(array([Int32(0)] * 8, 4, 2, 1))
-        self._held = Var(array([Int32(0)] * (-(-c.d // 16) * 4), 2, -1)) if c.config.held else None
 
     def open(self) -> None:
         stage = self._me.own.take()
@@ -47,8 +46,6 @@ class _Current:
         self._n.set(stage.n)
         self._item.set(array(own.item))
         self._rows.set(np.stack([each(lambda x, _: x, field, own.tokens) for field in own.rows]))
-        if self._held:
-            self._held.set(self._me.operands(stage)[0])
 
     @property
     def stage(self) -> Stage:
@@ -56,7 +53,7 @@ class _Current:
 
     @property
     def q(self) -> Values:
-        return self._held.get() if self._held else self._me.operands(self.stage)[0]
+        return self._me.operands(self.stage)[0]
 
     @property
     def owned(self) -> Owned:
@@ -66,8 +63,7 @@ class _Current:
 
 def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: Static) -> None:
     current, softmax = _Current(me, c), Softmax(c.natural)
-    no_p = array([Int32(0)] * (c.config.step // 4), 2, -1)
-    total, p = Var(tiles.zeros(c.d_v)), Var(no_p)
+    total, p = Var(tiles.zeros(c.d_v)), Var(array([Int32(0)] * (c.config.step // 4), 2, -1))
     before = Var(Int32(CLOSES | DONE))  # the last step's flags. As there was none, it has nothing to deliver.
     closed, normal = Var(array([Int32(0)] * 5)), Var(array([Float32(0.0)] * 2, 2, 1))
     with repeat() as again:
@@ -83,14 +79,19 @@ def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: 
         out = tiles.matmul(p.get(), tiles.over_rows(c.walked[1], v.data), total.get(), c.dtype, adds)
         me.turns.hand_on()
 
+        entries = Entries(at, own, step, c)
         s = tiles.finish(s, still_running=1)
         hw.arrive(k.empty)
         if c.direct:
-            with when(step.has(OPENS if c.config.held else CLOSES)):
+            with when(step.has(CLOSES)):
                 hw.arrive(current.stage.empty)
-        entries, next_p = Entries(at, own, step, c), Var(no_p)
-        s = entries.scores(s, factors)[0]
-        rescale, grew = softmax.absorb(s, factors.to_log2, lambda x: next_p.set(tiles.packed(entries.drop(x), c.dtype)))
+        next_p = Var(array(hw.unset(c.config.step // 4), 2, -1))
+        rescale, grew = softmax.absorb(
+            lambda whole: entries.scores(s, factors, whole=whole)[0],
+            entries.masked,
+            factors.to_log2,
+            lambda weights: next_p.set(tiles.packed(entries.drop(weights), c.dtype)),
+        )
 
         (n, *item), its_normal = closed.get(), normal.get()
         with when(step.has(CLOSES)):
@@ -99,8 +100,9 @@ def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: 
 
         total.set(tiles.finish(out))
         hw.arrive(v.empty)
-        # Adding a zero that ptxas cannot see makes the copy. Else it would share p's registers, and wait for each matmul.
-        p.set(each(operator.add, next_p.get(), step.flags >> 31))
+        # A factor of 1 that ptxas cannot see makes the copy. Else both would share registers, and it would wait for
+        # every matmul.
+        p.set(each(operator.mul, next_p.get(), (step.flags >> 31) + 1))
         with when(before.get() & (CLOSES | DONE) == CLOSES):
             me.deliver(Stage(me.shared.own, n), Item(*item), {0: each(operator.mul, total.get(), its_normal)})
         with when(grew):

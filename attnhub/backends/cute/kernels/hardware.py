@@ -43,13 +43,12 @@ def follow_last_kernel() -> None:
     ptx("griddepcontrol.launch_dependents;")
 
 
+def unset(count: int) -> list[Value]:
+    return ptx("", gives=[Int32] * count)
+
+
 def exp2(x: Value) -> Value:
     return ptx("ex2.approx.ftz.f32 $0, $1;", x, gives=[Float32])[0]
-
-
-def maximum(a: Value, b: Value) -> Value:
-    """Unlike the DSL's, it stays in the branch that asks for it."""
-    return ptx("max.f32 $0, $1, $2;", a, b, gives=[Float32])[0]
 
 
 def approximate(name: str, x: Value) -> Value:
@@ -68,6 +67,13 @@ def first_bit(x: Value) -> Value:
 def bits(start: Value, count: Value) -> Value:
     """Both are taken as unsigned, and held to 32."""
     return ptx("bmsk.clamp.b32 $0, $1, $2;", start, count, gives=[Int32], pure=True)[0]
+
+
+def clear_unless(word: Value, tests: Sequence[Value]) -> Value:
+    """Clears bit n unless test n holds."""
+    for n, test in enumerate(tests):
+        (word,) = ptx(f"@!$1 and.b32 $0, $0, {~(1 << n) & 0xFFFFFFFF};", test, changes=[word], pure=True)
+    return word
 
 
 def hide_unless(word: Value, values: Sequence[Value]) -> list[Value]:
@@ -112,12 +118,15 @@ def load_as(address: Value, dtype: str) -> Value:
     return load(address, Float32)[0]
 
 
-def store_as(address: Value, x: Value, dtype: str) -> None:
-    if dtype == "float32":
-        store(address, [x])
-    else:
-        kind, width, rounding = (HALVES[dtype], "b16", ".rn") if dtype in HALVES else ("f64", "b64", "")
-        ptx(f"{{ .reg .{width} y; cvt{rounding}.{kind}.f32 y, $1; st.global.{width} [$0], y; }}", address, x)
+def store_as(address: Value, values: Sequence[Value], dtype: str) -> None:
+    """One float, or two that lie side by side."""
+    if dtype == "float32" or (dtype in HALVES and len(values) == 2):
+        store(address, values if dtype == "float32" else [pack(values[0], values[1], dtype)])
+        return
+    kind, bits, rounding = (HALVES[dtype], 16, ".rn") if dtype in HALVES else ("f64", 64, "")
+    for n, x in enumerate(values):
+        converted = f".reg .b{bits} y; cvt{rounding}.{kind}.f32 y, $1;"
+        ptx(f"{{ {converted} st.global.b{bits} [$0 + {n * bits // 8}], y; }}", address, x)
 
 
 def take_ticket(counter: Value, only_if: Value) -> Value:
@@ -163,18 +172,14 @@ def copy_out(source: Value, descriptor: Value, corner: Sequence[Value]) -> None:
 
 
 def add_out(source: Value, target: Value, size: int) -> None:
-    """Adds float32 values from shared memory to global, once for the warp."""
+    """Adds float32 values from shared memory to global."""
     code = f"cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$1], [$0], {size};"
-    ptx(code, source, target, only_if=elected())
+    ptx(code, source, target)
 
 
 def wait_until_copied_out() -> None:
     """As far as their sources are concerned. Only the lane that started them waits."""
     ptx("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
-
-
-def prefetch(address: Value) -> None:
-    ptx("prefetch.global.L2 [$0];", address)
 
 
 def prefetch_tile(descriptor: Value, corner: Sequence[Value]) -> None:

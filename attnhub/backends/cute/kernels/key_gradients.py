@@ -2,113 +2,121 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
 
 import cutlass
-import numpy as np
 from cutlass import Float32
 
 from attnhub.backends.common import Factors
-from attnhub.backends.cute.arguments import Maps, Planes, Work
+from attnhub.backends.cute.arguments import Maps, Planes, Residuals, Work
 from attnhub.backends.cute.kernels import Value, Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.backward import each_item, pull, times
-from attnhub.backends.cute.kernels.exchange import Handover, SharedDq
+from attnhub.backends.cute.kernels.exchange import Handover, SharedDq, StepStats
 from attnhub.backends.cute.kernels.flow import Var, array, repeat
-from attnhub.backends.cute.kernels.graph import Scope
-from attnhub.backends.cute.kernels.pipeline import Stage
-from attnhub.backends.cute.kernels.planner import CLOSES
-from attnhub.backends.cute.kernels.roles import Consumer, Owned, divide_roles
+from attnhub.backends.cute.kernels.planner import CLOSES, Step
+from attnhub.backends.cute.kernels.roles import Consumer, divide_roles
 from attnhub.backends.cute.kernels.scores import Entries, rows_scope
 from attnhub.backends.cute.kernels.softmax import weights
 from attnhub.backends.cute.kernels.transfers import stats_address
 from attnhub.backends.cute.static import Static
 
+_Q, _DOUT = 0, 1
 
-def key_gradients(maps: Maps, dq: Value, planes: Planes, factors: Factors, work: Work, c: Static) -> None:
+
+def key_gradients(
+    maps: Maps, given: Residuals | None, dq: Value, planes: Planes, factors: Factors, work: Work, c: Static
+) -> None:
+    """It is `given` the residuals only if it is the whole backward pass."""
+
     def consume(me: Consumer) -> None:
         if c.config.paired:
             cutlass.if_generate(me.group == 0, lambda: _dv(me, factors, work, c), lambda: _dk(me, factors, work, c))
         else:
-            _both(me, SharedDq(me, dq, planes, c) if c.adds_dq else None, factors, work, c)
+            stats = None if given is None else lambda step: StepStats(me, given, planes, step, work, c)
+            _both(me, SharedDq(me, dq, factors.scale, planes, c) if c.shares_dq else None, stats, factors, work, c)
 
     divide_roles(consume, maps, work, c)
 
 
-class _Step(NamedTuple):
-    """One step's two products of an owned tile with a walked one, and what follows from each.
+class _Step:
+    """It has two products of an owned tile with a walked one, k with q and v with dout, and what follows from each."""
 
-    Where it can, a product starts from its column's stat. Shared memory answers slowly under a matmul, so a stat that
-    is read after one costs some 300 cycles.
-    """
+    def __init__(self, me: Consumer, factors: Factors, c: Static) -> None:
+        self._factors, self._c, self._stages = factors, c, (me.first.take(), me.second.take())
+        self.taken, self.stats = me.step(self._stages[_Q]), stats_address(me.shared, self._stages[_Q], c)
 
-    q: Stage
-    dout: Stage
-    entries: Entries
-    stats: Value
-    factors: Factors
-    c: Static
+    def product(self, owned: Values, which: int) -> Values:
+        walked = tiles.over_columns(self._c.walked[which], self._stages[which].data)
+        return tiles.matmul(owned, walked, self._c.config.step, self._c.dtype)
 
-    @staticmethod
-    def take(me: Consumer, at: Scope, own: Owned, factors: Factors, c: Static) -> _Step:
-        q, dout = me.first.take(), me.second.take()
-        stats = stats_address(me.shared, q, c) + 8 * (hw.lane() & 3)
-        return _Step(q, dout, Entries(at, own, me.step(q), c), stats, factors, c)
-
-    def scores_from(self) -> Values | int:
-        plain = self.c.shape == "plain" and not self.c.natural
-        return times(self._stat(0), -hw.approximate("rcp", self.factors.to_log2)) if plain else self.c.config.step
-
-    def pulls_from(self) -> Values | int:
-        return self._stat(1) if self.factors.kept is None else self.c.config.step
-
-    def start(self, owned: Values, which: int, onto: Values | int) -> Values:
-        return tiles.matmul(owned, tiles.over_columns(self.c.walked[which], self[which].data), onto, self.c.dtype)
-
-    def weights(self, products: Values, onto: Values | int) -> tuple[Values, Values | None]:
+    def weights(self, products: Values, still_running: int, entries: Entries) -> tuple[Values, Values | None]:
         """And their slopes."""
-        s, slope = self.entries.scores(products, self.factors)
-        return weights(s, self.factors.to_log2, self._stat(0) if isinstance(onto, int) else None, self.c.natural), slope
+        level = self._stat(0)
+        s, slope = entries.scores(tiles.finish(products, still_running), self._factors)
+        return weights(s, self._factors.to_log2, level(), self._c.natural), slope
 
-    def pulls(self, products: Values, onto: Values | int) -> Values:
-        return pull(products, self._stat(1), self.entries, self.factors) if isinstance(onto, int) else products
+    def pulls(self, products: Values, entries: Entries) -> Values:
+        minus_delta = self._stat(1)
+        return pull(tiles.finish(products), minus_delta(), entries, self._factors)
 
     def add(self, pairs: Values, which: int, total: Var) -> Values:
-        return tiles.matmul(pairs, tiles.over_rows(self.c.walked[which], self[which].data), total.get(), self.c.dtype)
+        walked = tiles.over_rows(self._c.walked[which], self._stages[which].data)
+        return tiles.matmul(pairs, walked, total.get(), self._c.dtype)
 
-    def _stat(self, which: int) -> Values:
-        step = self.c.config.step
-        found = array(x for n in range(0, step, 8) for x in hw.load(self.stats, Float32, 2, 4 * (which * step + n)))
-        return np.stack([found, found])
+    def release(self, which: int) -> None:
+        hw.arrive(self._stages[which].empty)
+
+    def _stat(self, which: int) -> Callable[[], Values]:
+        """Shared memory takes some 400 cycles to answer under a matmul, so this asks at once if registers are free."""
+        c, address, step = self._c, self.stats + 8 * (hw.lane() & 3), self._c.config.step
+
+        @functools.cache
+        def read() -> Values:
+            return array(x for n in range(0, step, 8) for x in hw.load(address, Float32, 2, 4 * (which * step + n)))
+
+        if c.config.paired or (c.d + c.d_v) // 2 + step * 5 // 4 + 24 <= c.config.consumer_registers:
+            read()
+        return read
 
 
-def _both(me: Consumer, dq: SharedDq | None, factors: Factors, work: Work, c: Static) -> None:
+def _both(
+    me: Consumer,
+    dq: SharedDq | None,
+    stats: Callable[[Step], StepStats] | None,
+    factors: Factors,
+    work: Work,
+    c: Static,
+) -> None:
     with each_item(me) as (stage, own):
         (k, v), at = me.operands(stage), rows_scope(own, work, c)
         dk, dv = Var(tiles.zeros(c.d)), Var(tiles.zeros(c.d_v))
         with repeat() as again:
-            step = _Step.take(me, at, own, factors, c)
-            s_from, dp_from = tiles.ready(step.scores_from(), step.pulls_from())
+            step = _Step(me, factors, c)
             me.turns.take()
-            s, dp = step.start(k, 0, s_from), step.start(v, 1, dp_from)
+            s, dp = step.product(k, _Q), step.product(v, _DOUT)
             me.turns.hand_on()
 
-            p, slope = step.weights(tiles.finish(s, still_running=1), s_from)
-            tiles.settle(p, step.entries.step.flags)
-            ds = tiles.packed(times(times(p, slope), step.pulls(tiles.finish(dp), dp_from)), c.dtype)
-            p = tiles.packed(step.entries.drop(p), c.dtype)
-            pooled = dq and dq.offer(ds)
+            if stats:
+                stats(step.taken).share(step.stats)
+            entries = Entries(at, own, step.taken, c)
+            p, slope = step.weights(s, 1, entries)
+            tiles.settle(p, step.taken.flags)
+            ds = tiles.packed(times(times(p, slope), step.pulls(dp, entries)), c.dtype)
+            p = tiles.packed(entries.drop(p), c.dtype)
+            pooled: Value = dq and dq.offer(ds)
 
             me.turns.take()
-            dv_sum, share, dk_sum = step.add(p, 1, dv), dq and dq.start(stage, pooled), step.add(ds, 0, dk)
+            dv_sum, share, dk_sum = step.add(p, _DOUT, dv), dq and dq.start(stage, pooled), step.add(ds, _Q, dk)
             me.turns.hand_on()
-            dv.set(tiles.finish(dv_sum, still_running=1 + c.adds_dq))
-            hw.arrive(step.dout.empty)
+            dv.set(tiles.finish(dv_sum, still_running=1 + c.shares_dq))
+            step.release(_DOUT)
             if dq:
-                dq.send(tiles.finish(share, still_running=1), step.entries.step)
+                dq.send(tiles.finish(share, still_running=1), step.taken)
             dk.set(tiles.finish(dk_sum))
-            hw.arrive(step.q.empty)
-            again(step.entries.step.flags & CLOSES == 0)
+            step.release(_Q)
+            again(step.taken.flags & CLOSES == 0)
         if dq:
             dq.close(stage)
             me.meet()  # Every group reads all of k for dq, and dk is about to take its place.
@@ -123,14 +131,14 @@ def _dv(me: Consumer, factors: Factors, work: Work, c: Static) -> None:
     with each_item(me) as (stage, own):
         k, at, dv = me.operands(stage)[0], rows_scope(own, work, c), Var(tiles.zeros(c.d_v))
         with repeat() as again:
-            step = _Step.take(me, at, own, factors, c)
-            s_from = step.scores_from()
-            p, slope = step.weights(tiles.finish(step.start(k, 0, s_from)), s_from)
-            hw.arrive(step.q.empty)
+            step = _Step(me, factors, c)
+            s, entries = step.product(k, _Q), Entries(at, own, step.taken, c)
+            p, slope = step.weights(s, 0, entries)
+            step.release(_Q)
             handover.give(times(p, slope))
-            dv.set(tiles.finish(step.add(tiles.packed(step.entries.drop(p), c.dtype), 1, dv)))
-            hw.arrive(step.dout.empty)
-            again(step.entries.step.flags & CLOSES == 0)
+            dv.set(tiles.finish(step.add(tiles.packed(entries.drop(p), c.dtype), _DOUT, dv)))
+            step.release(_DOUT)
+            again(step.taken.flags & CLOSES == 0)
         me.meet()  # dv takes the place of v, which the other group reads.
         me.deliver(stage, own.item, {1: times(dv.get(), factors.kept)})
 
@@ -140,14 +148,12 @@ def _dk(me: Consumer, factors: Factors, work: Work, c: Static) -> None:
     with each_item(me) as (stage, own):
         v, at, dk = me.operands(stage)[1], rows_scope(own, work, c), Var(tiles.zeros(c.d))
         with repeat() as again:
-            step = _Step.take(me, at, own, factors, c)
-            dp_from = step.pulls_from()
-            dp = step.start(v, 1, dp_from)
-            p = handover.take()
-            ds = tiles.packed(times(p, step.pulls(tiles.finish(dp), dp_from)), c.dtype)
-            hw.arrive(step.dout.empty)
-            dk.set(tiles.finish(step.add(ds, 0, dk)))
-            hw.arrive(step.q.empty)
-            again(step.entries.step.flags & CLOSES == 0)
+            step = _Step(me, factors, c)
+            pulls = step.pulls(step.product(v, _DOUT), Entries(at, own, step.taken, c))
+            step.release(_DOUT)
+            ds = tiles.packed(times(handover.take(), pulls), c.dtype)
+            dk.set(tiles.finish(step.add(ds, _Q, dk)))
+            step.release(_Q)
+            again(step.taken.flags & CLOSES == 0)
         me.meet()
         me.deliver(stage, own.item, {0: times(dk.get(), factors.scale)})

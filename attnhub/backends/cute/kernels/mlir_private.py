@@ -23,11 +23,11 @@ def ptx(
     only_if: Value = None,
     pure: bool = False,
 ) -> list[Value]:
-    """Operands count from $0: those that it `changes`, those that it `gives`, then the inputs. It returns the first two.
+    """Operands count from $0: those that it `changes`, those that it `gives`, then the inputs.
 
-    Unless they are `pure`, these stay in their order.
+    It returns the first two kinds. Unless they are `pure`, such statements keep their order.
     """
-    kinds = [*map(type, changes), *gives]
+    kinds: list[Any] = [*map(type, changes), *gives]
     values = [*map(as_numeric, inputs), *([] if only_if is None else [Boolean(only_if)])]
     if only_if is not None:
         code = f"@${len(kinds) + len(values) - 1} {code}"

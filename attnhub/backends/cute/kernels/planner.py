@@ -18,9 +18,11 @@ from attnhub.backends.cute.kernels.rows import PADDING, Rows, rows_of
 from attnhub.backends.cute.static import GRANULE, SURVEYED, Static
 from attnhub.plugin import expr
 
-# A step's flags. It is an item's first, or its last. Some row's range does not cover it. The rest of the mask is needed.
-# The walked tiles, or the owned ones, take in unused storage. It is no step, and there are no more.
-OPENS, CLOSES, PARTIAL, REST, DIRTY, OWN_DIRTY, DONE = (1 << n for n in range(7))
+# A step's flags.
+OPENS, CLOSES = 1, 2  # It is an item's first, or its last.
+PARTIAL, REST = 4, 8  # Some row's range does not cover it, or the rest of the mask is needed.
+DIRTY, OWN_DIRTY = 16, 32  # The walked tiles, or the owned ones, take in unused storage.
+DONE = 64  # It is no step, and there are no more.
 _FAR = 2**31 - 1
 
 
@@ -93,7 +95,8 @@ def _plan_item(item: Item, send: Callable[[Values], None], work: Work, c: Static
     lanes = array(least(hw.lane() + n, own.tokens * heads - 1) for n in range(0, own.tokens * heads, 32))
     tokens = each(lambda lane: item.token + (lane >> heads.bit_length() - 1), lanes)
     rows = rows_of(work, graphs, item.slot, tokens)
-    run, opening = _range(item, rows, work), Int32(OPENS)
+    run, opening = _range(item, rows, work, c), Int32(OPENS)
+    listed = graphs.rest is not None and not c.config.whole
     if graphs.has_unused:
         unused = each(lambda state, token: (state == PADDING) & (token < work.own_tokens), rows.state, tokens)
         opening |= select(cute.arch.vote_any_sync(fold(lambda a, b: a | b, unused)), OWN_DIRTY, 0)
@@ -108,13 +111,13 @@ def _plan_item(item: Item, send: Callable[[Values], None], work: Work, c: Static
         pending.set(array([item.slot, token, head, flags]))
         steps.set(steps.get() + 1)
 
-    if graphs.rest is not None:
+    if listed:
         head = each(lambda lane: item.head + (lane & heads - 1), lanes)
         at = Scope(work.data, graphs, b=rows.b, h=head, **{graphs.own: tokens})
         bounds = extremes.of_terms(at, graphs.own_terms, each(lambda start, stop: start < stop, rows.start, rows.stop))
     first_head = item.head * work.group if graphs.own_keys else divide(item.head, work.group)[0]
     with count(first_head, first_head + (work.group if graphs.own_keys else 1), c.walked[0].fold) as head:
-        if graphs.rest is not None:
+        if listed:
             folds, heads_fold = (divide(x, c.fold)[0] for x in (work.order.heads * work.group, head))
             table = Table(work, graphs, item.slot, folds, heads_fold)
             _list(run, bounds, table, lambda token, flags: push(token, head, flags), work, c)
@@ -123,14 +126,16 @@ def _plan_item(item: Item, send: Callable[[Values], None], work: Work, c: Static
             # of keys that start one after another keep close enough to share queries in L2.
             last = run.start + divide(most(run.stop - run.start - 1, 0), size)[0] * size
             with count(run.start, run.stop, size) as token:
-                push(run.start + last - token, head, Int32(0))
+                push(run.start + last - token, head, Int32(0 if graphs.rest is None else REST))
     send([*pending.get()[:3], pending.get()[3] | CLOSES])
 
 
-def _range(item: Item, rows: Rows, work: Work) -> TileRange:
+def _range(item: Item, rows: Rows, work: Work, c: Static) -> TileRange:
     alive, order = each(lambda start, stop: start < stop, rows.start, rows.stop), work.order
     start = over_warp(fold(least, each(select, alive, rows.start, _FAR)), least)
     stop = over_warp(fold(most, each(select, alive, rows.stop, 0)), most)
+    if c.config.whole:  # Every row of dq must be written, seen or not.
+        start, stop = Int32(0), work.other_tokens
     start, stop = most(start, item.split * order.share), least(stop, (item.split + 1) * order.share)
     start = select(start < stop, start - divide(start, order.alignment)[1], stop)
     return TileRange(start, over_warp(fold(most, rows.start), most), over_warp(fold(least, rows.stop), least), stop)

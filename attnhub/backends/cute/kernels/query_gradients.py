@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
+
 from attnhub.backends.common import Factors
 from attnhub.backends.cute.arguments import Maps, Planes, Residuals, Work
+from attnhub.backends.cute.kernels import Value, Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels import stats, tiles
 from attnhub.backends.cute.kernels.backward import each_item, pull, times
-from attnhub.backends.cute.kernels.flow import Var, each, repeat
+from attnhub.backends.cute.kernels.flow import Var, each, repeat, when
 from attnhub.backends.cute.kernels.planner import CLOSES
 from attnhub.backends.cute.kernels.roles import Consumer, divide_roles
 from attnhub.backends.cute.kernels.rows import PADDING
 from attnhub.backends.cute.kernels.scores import Entries, rows_scope
 from attnhub.backends.cute.kernels.softmax import weights
+from attnhub.backends.cute.kernels.stats import Stats
 from attnhub.backends.cute.static import Static
 
 
@@ -21,30 +24,45 @@ def query_gradients(maps: Maps, given: Residuals, planes: Planes, factors: Facto
         with each_item(me) as (stage, own):
             rows = each(lambda row: own.item.token * c.fold + row, tiles.own_rows(me.warp))
             used = each(lambda state: state != PADDING, own.rows.state)
-            level, minus_delta = stats.stats_of(given, planes, own.item.slot, own.item.head, rows, used, c)
-            (q, dout), at, dq = me.operands(stage), rows_scope(own, work, c), Var(tiles.zeros(c.d))
-            with repeat() as again:
+            stats = functools.cache(lambda: Stats(given, planes, own.item.slot, own.item.head, rows, c))
+            level, minus_delta = (
+                functools.cache(lambda: stats().levels(used)),
+                functools.cache(lambda: stats().minus_deltas()),
+            )
+            operands, at = me.operands(stage), rows_scope(own, work, c)
+
+            def step(onto: Values | int) -> tuple[Values, Value]:
                 k = me.first.take()
-                entries = Entries(at, own, me.step(k), c)
+                taken = me.step(k)
                 me.turns.take()
-                s = tiles.matmul(q, tiles.over_columns(c.walked[0], k.data), c.config.step, c.dtype)
+                s = tiles.matmul(operands[0], tiles.over_columns(c.walked[0], k.data), c.config.step, c.dtype)
                 v = me.second.take()
-                dp = tiles.matmul(dout, tiles.over_columns(c.walked[1], v.data), c.config.step, c.dtype)
+                dp = tiles.matmul(operands[1], tiles.over_columns(c.walked[1], v.data), c.config.step, c.dtype)
                 me.turns.hand_on()
 
+                stats()
+                entries = Entries(at, own, taken, c)
                 s, slope = entries.scores(tiles.finish(s, still_running=1), factors)
-                p = times(weights(s, factors.to_log2, level, c.natural), slope)
-                tiles.settle(p, entries.step.flags)
+                p = times(weights(s, factors.to_log2, level(), c.natural), slope)
+                tiles.settle(p, taken.flags)
                 dp = tiles.finish(dp)
                 hw.arrive(v.empty)
-                ds = tiles.packed(times(p, pull(dp, minus_delta, entries, factors)), c.dtype)
+                ds = tiles.packed(times(p, pull(dp, minus_delta(), entries, factors)), c.dtype)
 
                 me.turns.take()
-                summed = tiles.matmul(ds, tiles.over_rows(c.walked[0], k.data), dq.get(), c.dtype)
+                summed = tiles.matmul(ds, tiles.over_rows(c.walked[0], k.data), onto, c.dtype)
                 me.turns.hand_on()
-                dq.set(tiles.finish(summed))
+                summed = tiles.finish(summed)
                 hw.arrive(k.empty)
-                again(entries.step.flags & CLOSES == 0)
+                return summed, taken.flags & CLOSES == 0
+
+            # The first step stands apart, and finds the stats under its matmuls, in the registers that dq will take.
+            first, more = step(c.d)
+            dq = Var(first)
+            with when(more), repeat() as again:
+                summed, more = step(dq.get())
+                dq.set(summed)
+                again(more)
             me.deliver(stage, own.item, {0: times(dq.get(), factors.scale)})
 
-    divide_roles(consume, maps, work, c, lambda item: stats.prefetch(given, planes, item, c))
+    divide_roles(consume, maps, work, c)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32, cute
 
-from attnhub.backends.cute.arguments import Maps, Work
+from attnhub.backends.cute.arguments import Maps, Tokens, Work
 from attnhub.backends.cute.kernels import Value, Values, tiles, transfers
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import each, when
@@ -21,6 +21,7 @@ from attnhub.backends.cute.kernels.planner import Item, Step, plan
 from attnhub.backends.cute.kernels.rows import Rows, rows_of
 from attnhub.backends.cute.kernels.tiles import Operand
 from attnhub.backends.cute.static import GROUP, Static
+from attnhub.plugin import ITEM_SIZES
 
 
 class Owned(NamedTuple):
@@ -54,11 +55,9 @@ class Consumer:
         heads = item.head if fold == 1 else each(lambda lane: item.head + (lane & fold - 1), lanes)
         return Owned(item, tokens, heads, rows or rows_of(self._work, self._c.graphs, item.slot, tokens))
 
-    def operands(self, stage: Stage) -> list[Operand | Values]:
+    def operands(self, stage: Stage) -> list[Operand]:
         """The group's rows of the owned tiles."""
         placed = zip(self._c.own, transfers.own_addresses(stage, self._c), strict=True)
-        if self._c.config.held:
-            return [tiles.read(tile, address, self.warp) for tile, address in placed]
         return [tiles.over_columns(tile, address, 64 * (self.warp >> 2)) for tile, address in placed]
 
     def meet(self) -> None:
@@ -78,27 +77,17 @@ class Consumer:
         elif not c.forward:  # which frees the stage sooner
             hw.arrive(stage.empty)
 
-    def _store(self, target: Value, item: Item, values: Values) -> None:
-        dtype, slot = self._c.direct, item.split * self._work.order.slots + item.slot
-        own, size = self.owned(item, Rows(0, 0, 0, 0)), 8 if dtype == "float32" else 4
-        starts = each(lambda token, head: target.at(slot, token, head) + (hw.lane() & 3) * size, own.tokens, own.heads)
+    def _store(self, target: Tokens, item: Item, values: Values) -> None:
+        dtype, slot = str(self._c.direct), item.split * self._work.order.slots + item.slot
+        own, size = self.owned(item, Rows(0, 0, 0, 0)), ITEM_SIZES[dtype]
+        starts = each(lambda *at: target.at(slot, *at) + (hw.lane() & 3) * 2 * size, own.tokens, own.heads)
         for row, start, token in zip(values, starts.ravel(), own.tokens.ravel(), strict=True):
             with when(token < self._work.own_tokens):
-                for n, (low, high) in enumerate(row.reshape(-1, 2)):
-                    hw.store(start, [low, high] if size == 8 else [hw.pack(low, high, str(dtype))], 4 * size * n)
+                for n, pair in enumerate(row.reshape(-1, 2)):
+                    hw.store_as(start + 8 * size * n, pair, dtype)
 
 
-def divide_roles(
-    consume: Callable[[Consumer], None], maps: Maps, work: Work, c: Static, ahead: Callable[[Item], None] | None = None
-) -> None:
-    """The planner calls `ahead` for each item, some steps before the consumers come to it."""
-
-    def prefetch(item: Item) -> None:
-        if c.config.own_stages == 1:
-            transfers.prefetch(item, maps, c)
-        if ahead:
-            ahead(item)
-
+def divide_roles(consume: Callable[[Consumer], None], maps: Maps, work: Work, c: Static) -> None:
     warp = hw.uniform(hw.thread() >> 5)
     with when(hw.thread() == 32):
         for descriptor in (*maps.own, *maps.walked):
@@ -109,7 +98,7 @@ def divide_roles(
     def producers() -> None:
         cute.arch.setmaxregister_decrease(c.config.producer_registers)
         with when(warp == 0):
-            plan(shared.planned, prefetch, work, c)
+            plan(shared.planned, lambda item: transfers.prefetch(item, maps, c), work, c)
         with when(warp == 1):
             transfers.load(shared, maps, work, c)
         if not c.direct:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
 
-from cutlass import Float32
+from cutlass import Float32, Int32
 
 from attnhub.backends.common import Factors
 from attnhub.backends.cute.arguments import Work
@@ -33,14 +34,20 @@ def rows_scope(own: Owned, work: Work, c: Static) -> Scope:
 
 
 class Entries:
-    """A thread's entries of one step."""
+    """A thread's entries of one step. Make it while the step's matmul runs: it works out the mask, a bit an entry."""
 
     def __init__(self, rows: Scope, own: Owned, step: Step, c: Static) -> None:
-        self.step, self._own, self._c = step, own, c
-        self._at = rows.given(**_columns(step, c))
+        self._c, self._at, self.masked = c, rows.given(**_columns(step, c)), step.has(PARTIAL | REST)
+        everything = array([Int32(-1)] * (2 * -(-c.config.step // 128)), 2, -1)
+        self._words = either(step.has(PARTIAL), lambda: _within_ranges(own, step, c), everything)
+        if (rest := c.graphs.rest) is not None:
+            self._words = either(step.has(REST), lambda: self._words_with(self._at.given()(rest)), self._words)
 
-    def scores(self, products: Values, factors: Factors) -> tuple[Values, Values | None]:
-        """They are -inf where hidden. With them come their slopes by the products, but for the factor `scale`."""
+    def scores(self, products: Values, factors: Factors, *, whole: bool = False) -> tuple[Values, Values | None]:
+        """They are -inf where hidden, unless the step is known to be `whole`.
+
+        With them come their slopes by the products, but for the factor `scale`.
+        """
         c, graphs, s, slope = self._c, self._c.graphs, products, None
         if c.shape != "plain":
             s = each(operator.mul, s, factors.inner)
@@ -53,22 +60,31 @@ class Entries:
             s = each(lambda x, _: x, scored(graphs.score), s)
             if sloped:
                 slope = scored(graphs.slope) if slope is None else each(operator.mul, slope, scored(graphs.slope))
-        s = either(self.step.has(PARTIAL), lambda: _within_ranges(s, self._own, self.step, c), s)
-        if (rest := graphs.rest) is not None:
-            s = either(self.step.has(REST), lambda: each(select, self._at.given()(rest), s, Float32(-math.inf)), s)
+        if not whole:
+            s = either(self.masked, lambda: self._hidden(s), s)
         return s, each(lambda x, y: select(x == -math.inf, 0.0, y), s, slope) if sloped else slope
 
     def drop(self, x: Values) -> Values:
         """Zeroes the entries that dropout does."""
         kept = self._c.graphs.kept
-        return x if kept is None else each(select, self._at(kept), x, Float32(0.0))
+        return x if kept is None else each(select, self._at.given()(kept), x, Float32(0.0))
+
+    def _words_with(self, seen: Values) -> Values:
+        seen = each(lambda x, _: x, seen, _fixed(self._c).repeat(2, 0))
+        return array(
+            (hw.clear_unless(word, part) for word, part in zip(self._words.ravel(), _by_word(seen), strict=True)), 2, -1
+        )
+
+    def _hidden(self, s: Values) -> Values:
+        parts = map(hw.hide_unless, self._words.ravel(), _by_word(s))
+        return array(itertools.chain.from_iterable(parts), 2, -1)
 
     def _scoring(self, score: Expr) -> Scope:
         """Adding to one float takes a quarter of the time of adding to an integer and converting each sum."""
         index = expr.i if self._c.graphs.own_keys else expr.j
         if (as_float := expr.apply("to_float", index)) not in expr.walk([score]):
             return self._at
-        first = each(Float32, self._at(index)[:, :1])
+        first = each(Float32, self._at.given()(index)[:, :1])
         return self._at.knowing(as_float, each(operator.add, first, _fixed(self._c) // self._c.walked[0].fold * 1.0))
 
 
@@ -89,17 +105,21 @@ def _columns(step: Step, c: Static) -> dict[str, Callable[[], Values]]:
     return tokens | ({"h": lambda: spread(step.head, lambda column: column & fold - 1)} if c.graphs.own_keys else {})
 
 
-def _within_ranges(s: Values, own: Owned, step: Step, c: Static) -> Values:
-    """Each row's range becomes a bit for each of the thread's columns."""
+def _by_word(x: Values) -> list[Values]:
+    return [row[first : first + 32] for row in x for first in range(0, len(row), 32)]
+
+
+def _within_ranges(own: Owned, step: Step, c: Static) -> Values:
     tile = c.walked[0]
 
     def columns_before(token: Value) -> Value:
+        """Of this thread's."""
         column = most(least(most(token - step.token, 0), tile.tokens) * tile.fold - 2 * (hw.lane() & 3), 0)
         return 2 * (column >> 3) + least(column & 7, 2)
 
-    kept, starts, stops = [], *(each(columns_before, x).ravel() for x in (own.rows.start, own.rows.stop))
-    for row, start, stop in zip(s, starts, stops, strict=True):
-        for first in range(0, len(row), 32):
-            low, high = (most(x - first, 0) if first else x for x in (start, stop))
-            kept += hw.hide_unless(hw.bits(low, high - low), row[first : first + 32])
-    return array(kept, 2, -1)
+    def word(start: Value, stop: Value, first: int) -> Value:
+        low, high = (most(x - first, 0) if first else x for x in (start, stop))
+        return hw.bits(low, high - low)
+
+    starts, stops = (each(columns_before, x) for x in (own.rows.start, own.rows.stop))
+    return each(word, starts, stops, array(range(0, tile.rows // 4, 32)))

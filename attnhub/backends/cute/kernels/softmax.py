@@ -14,7 +14,7 @@ from cutlass import Float32, Int32, cute
 
 from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.flow import Var, array, each, fold, repeat, select, when
+from attnhub.backends.cute.kernels.flow import Var, array, each, fold, select, when
 from attnhub.backends.cute.kernels.graph import LOG2_E
 
 _SLACK = 5.0  # by which a row's max may outgrow its level before the sums are rescaled
@@ -25,10 +25,7 @@ def level_of(s: Value, to_log2: Value, natural: bool) -> Value:
     return s if natural else s * to_log2
 
 
-def weights(s: Values, to_log2: Value, level: Values | None, natural: bool) -> Values:
-    """The level is None if it has been taken from `s` already."""
-    if level is None:
-        return each(lambda x: hw.exp2(x * to_log2), s)
+def weights(s: Values, to_log2: Value, level: Values, natural: bool) -> Values:
     if natural:
         return each(lambda x, shift: hw.exp2((x - shift) * LOG2_E), s, level)
     return each(lambda x, shift: hw.exp2(hw.fma(x, to_log2, shift)), s, each(operator.neg, level))
@@ -51,31 +48,41 @@ class Softmax:
 
     A level need not be the max, as long as it is some score of the row and no weight grows large. Finding the max takes
     a quarter of the softmax's time, so a step first tries the level that it has, and starts over if the weights show
-    that to be too low. It looks first where a row has no level yet, or has just outgrown one.
+    that to be too low. It looks first under a mask, and where a row has no level yet or has just outgrown one.
     """
 
     def __init__(self, natural: bool) -> None:
         self._natural, self._wary = natural, Var(Int32(1))
         self._level, self._shift, self._sum = (Var(array([Float32(x)] * 2, 2, 1)) for x in (-math.inf, 0.0, 0.0))
 
-    def absorb(self, s: Values, to_log2: Value, keep: Callable[[Values], None]) -> tuple[Values, Value]:
-        """Hands the weights to `keep`. Gives the factor that brings earlier ones to their scale, and if it is not 1."""
-        rescale, grew, sums = Var(array([Float32(1.0)] * 2, 2, 1)), Var(Int32(0)), Var(self._sum.get())
-        with repeat() as again:
-            looks = self._wary.get() != 0
-            with when(looks):
-                row_max = over_quad(hw.maximum, over_rows(hw.maximum, s, chains=4))
-                old, new = self._level.get(), each(level_of, row_max, to_log2, self._natural)
-                grows = each(lambda a, b: b > a + _SLACK, old, new)
-                rescale.set(self._move_to(each(select, grows, new, old)))
-                grew.set(_any(each(lambda x, level: x & (level != -math.inf), grows, old)))
-                self._wary.set(_any(each(lambda level: level == -math.inf, self._level.get())) | (grew.get() != 0))
+    def absorb(
+        self, scores: Callable[[bool], Values], masked: Value, to_log2: Value, keep: Callable[[Values], None]
+    ) -> tuple[Values, Value]:
+        """Hands the weights to `keep`. Gives the factor that brings earlier ones to their scale, and if it is not 1.
+
+        `scores` is told whether the step is known to need no mask.
+        """
+        rescale, grew = Var(array([Float32(1.0)] * 2, 2, 1)), Var(Int32(0))
+        sums = Var(self._sum.get())
+
+        def weigh(s: Values) -> Values:
             p = weights(s, to_log2, self._shift.get(), self._natural)
             keep(p)
             sums.set(over_rows(operator.add, p))
-            too_low = _any(each(lambda x: x > _LARGEST, sums.get())) & (looks ^ True)
-            self._wary.set(select(too_low, 1, self._wary.get()))
-            again(too_low)
+            return sums.get()
+
+        self._wary.set(select(masked, 1, self._wary.get()))
+        with when(self._wary.get() == 0):
+            self._wary.set(_any(each(lambda x: x > _LARGEST, weigh(scores(True)))))
+        with when(self._wary.get() != 0):
+            s = scores(False)
+            row_max = over_quad(cute.arch.fmax, over_rows(cute.arch.fmax, s, chains=4))
+            old, new = self._level.get(), each(level_of, row_max, to_log2, self._natural)
+            grows = each(lambda a, b: b > a + _SLACK, old, new)
+            rescale.set(self._move_to(each(select, grows, new, old)))
+            weigh(s)
+            grew.set(_any(each(lambda x, level: x & (level != -math.inf), grows, old)))
+            self._wary.set(_any(each(lambda level: level == -math.inf, self._level.get())) | (grew.get() != 0))
         self._sum.set(each(hw.fma, self._sum.get(), rescale.get(), sums.get()))
         return rescale.get(), grew.get() != 0
 

@@ -10,49 +10,49 @@ from cutlass import Float32, Int32, Int64, cute
 from attnhub.backends.cute.arguments import Data, Planes, Residuals
 from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.flow import array, count, divide, each, least, select
+from attnhub.backends.cute.kernels.flow import array, divide, each, fold, least, select
 from attnhub.backends.cute.kernels.graph import LOG2_E
-from attnhub.backends.cute.kernels.planner import Item
 from attnhub.backends.cute.kernels.rows import scope_of, valid
 from attnhub.backends.cute.kernels.softmax import level_of, over_quad
 from attnhub.backends.cute.static import Static
 
 
-def stats_of(
-    given: Residuals, planes: Planes, slot: Value, head: Value, rows: Values, used: Values, c: Static
-) -> tuple[Values, Values]:
-    """Stores them too. Four threads share each of `rows`, which count from the first token of `head`'s fold.
+class Stats:
+    """Four threads share each of `rows`, which count from the first token of `head`'s fold. Making it starts the loads.
 
     A row with no key and no sink gets weights of 0, whatever its dout and dlse hold.
     """
-    at = _places(planes, slot, head, rows, c)
-    lse = each(lambda address: hw.load(address, Float32)[0], each(given.lse.at, *at))
-    delta = over_quad(operator.add, _products(each(given.out.at, *at), each(given.dout.at, *at), c))
-    if given.dlse is not None:
-        delta = each(lambda x, address: x - hw.load(address, Float32)[0], delta, each(given.dlse.at, *at))
-    weighted = each(lambda x, counts: (x != -math.inf) & counts, lse, used)
-    level = each(select, weighted, each(level_of, lse, LOG2_E, c.natural), math.inf)
-    minus_delta = each(select, weighted, each(operator.neg, delta), 0.0)
-    plane, second = plane_of(planes, slot, head, c), hw.lane() & 1
-    for row, x, y in zip(rows.ravel(), level.ravel(), minus_delta.ravel(), strict=True):
-        address = given.stats + ((2 * plane + second) * planes.rows + row) * 4
-        hw.store(address, [select(second == 0, x, y)], only_if=(row < planes.rows) & (hw.lane() & 2 == 0))
-    return level, minus_delta
 
+    def __init__(self, given: Residuals, planes: Planes, slot: Value, head: Value, rows: Values, c: Static) -> None:
+        self._rows, self._planes, self._c = rows, planes, c
+        self._target = None if given.stats is None else given.stats + 8 * plane_of(planes, slot, head, c) * planes.rows
+        tokens = each(lambda row: least(divide(row, c.fold)[0], planes.tokens - 1), rows)
+        at = (slot, tokens, each(lambda row: head + (row & c.fold - 1), rows))
+        self._lse, self._dlse = (
+            Float32(0.0) if x is None else each(lambda address: hw.load(address, Float32)[0], each(x.at, *at))
+            for x in (given.lse, given.dlse)
+        )
+        self._out, self._dout = ([_load_row(address, c) for address in each(x.at, *at).ravel()] for x in given[:2])
 
-def prefetch(given: Residuals, planes: Planes, item: Item, c: Static) -> None:
-    """One warp brings what `stats_of` will read for an item as far as L2, but for dout, which TMA loads."""
-    with count(hw.lane(), c.config.rows, 32) as row:
-        at = _places(planes, item.slot, item.head, item.token * c.fold + row, c)
-        for offset in range(0, 2 * c.d_v, 128):
-            hw.prefetch(given.out.at(*at) + offset)
-        for per_row in filter(None, (given.lse, given.dlse)):
-            hw.prefetch(per_row.at(*at))
+    def levels(self, used: Values) -> Values:
+        self._weighted = each(lambda x, counts: (x != -math.inf) & counts, self._lse, used)
+        return self._store(
+            0, each(select, self._weighted, each(level_of, self._lse, LOG2_E, self._c.natural), math.inf)
+        )
 
+    def minus_deltas(self) -> Values:
+        shares = array((_dot(*pair, self._c) for pair in zip(self._out, self._dout, strict=True)), *self._rows.shape)
+        return self._store(
+            1, each(select, self._weighted, each(operator.sub, self._dlse, over_quad(operator.add, shares)), 0.0)
+        )
 
-def _places(planes: Planes, slot: Value, head: Value, rows: Values, c: Static) -> tuple[Value, Values, Values]:
-    tokens = each(lambda row: least(divide(row, c.fold)[0], planes.tokens - 1), rows)
-    return slot, tokens, each(lambda row: head + (row & c.fold - 1), rows)
+    def _store(self, which: int, values: Values) -> Values:
+        if self._target is None:
+            return values
+        for row, x in zip(self._rows.ravel(), values.ravel(), strict=True):
+            address = self._target + (Int64(which) * self._planes.rows + row) * 4
+            hw.store(address, [x], only_if=(row < self._planes.rows) & (hw.lane() & 3 == 0))
+        return values
 
 
 def plane_of(planes: Planes, slot: Value, head: Value, c: Static) -> Value:
@@ -67,8 +67,10 @@ def prepare(given: Residuals, planes: Planes, dq: Value, data: Data, c: Static) 
     slot, heads = divide(plane, planes.folds)
     first = 8 * (block * warps + (hw.thread() >> 5))
     row = first + (hw.lane() >> 2)
+    stats = Stats(given, planes, slot, heads * c.fold, array([row]), c)
     used = scope_of(data, c.graphs, "q", slot, divide(row, c.fold)[0])(valid("q"))
-    stats_of(given, planes, slot, heads * c.fold, array([row]), used, c)
+    stats.levels(used)
+    stats.minus_deltas()
     for columns in range(-(-c.d // 16)):
         address = dq_address(dq, planes, Int64(plane), first, columns, c) + 16 * hw.lane()
         hw.store(address, [Int32(0)] * 4, only_if=first < planes.rows)
@@ -79,18 +81,20 @@ def dq_address(dq: Value, planes: Planes, plane: Value, row: Value, columns: Val
     return dq + ((plane * -(-c.d // 16) + columns) * planes.rows + row) * 64
 
 
-def _products(out: Values, dout: Values, c: Static) -> Values:
-    """A thread's share. It reads 16 bytes of every 64, and all of its loads start before the first is used."""
-    loaded = []
-    for start in range(0, c.d_v, 32):
-        column = start + 8 * (hw.lane() & 3)
-        inside, offset = (True, 2 * column) if start + 32 <= c.d_v else (column < c.d_v, 2 * least(column, c.d_v - 8))
-        loaded.append((inside, *([hw.load(x + offset, Int32, 4) for x in side.ravel()] for side in (out, dout))))
-    sums = [Float32(0.0)] * out.size
-    for inside, outs, douts in loaded:
-        for n, before in enumerate(sums):
-            for pairs in zip(outs[n], douts[n], strict=True):
-                for x, y in zip(*(hw.unpack(pair, c.dtype) for pair in pairs), strict=True):
-                    sums[n] = hw.fma(x, y, sums[n])
-            sums[n] = select(inside, sums[n], before)
-    return array(sums, *out.shape)
+def _load_row(address: Value, c: Static) -> list[list[Value]]:
+    """A thread's share: 16 bytes of every 64, or past the row's end its last 16 again."""
+    column = 8 * (hw.lane() & 3)
+    whole = [hw.load(address + 2 * column, Int32, 4, 64 * n) for n in range(c.d_v // 32)]
+    return whole + (
+        [hw.load(address + 2 * least(c.d_v // 32 * 32 + column, c.d_v - 8), Int32, 4)] if c.d_v % 32 else []
+    )
+
+
+def _dot(first: list[list[Value]], second: list[list[Value]], c: Static) -> Value:
+    parts = []
+    for n, pieces in enumerate(zip(first, second, strict=True)):
+        part = Float32(0.0)
+        for x, y in zip(*([x for pair in piece for x in hw.unpack(pair, c.dtype)] for piece in pieces), strict=True):
+            part = hw.fma(x, y, part)
+        parts.append(part if 32 * n + 32 <= c.d_v else select(32 * n + 8 * (hw.lane() & 3) < c.d_v, part, 0.0))
+    return fold(operator.add, parts)

@@ -82,4 +82,4 @@ def sink_gradients(stats: Value, planes: Planes, slots: Value, dsinks: Value, da
         c.graphs.arrays[sink.value].dtype,
     )
     with when(hw.thread() == 0):
-        hw.store_as(dsinks + Int64(head) * ITEM_SIZES[dtype], total, dtype)
+        hw.store_as(dsinks + Int64(head) * ITEM_SIZES[dtype], [total], dtype)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from cutlass import Boolean, Float32, Int32
+from cutlass import Boolean, Float32
 
 from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
@@ -48,7 +48,7 @@ def zeros(columns: int) -> Values:
 def matmul(a: Operand | Values, b: Operand, onto: Values | int, dtype: str, adds: Value = True) -> Values:
     """Starts a @ b, `onto` a sum or else for so many columns. Nothing may read the result before `finish`."""
     fresh = isinstance(onto, int)
-    size = onto // 2 if fresh else onto.size
+    size = onto // 2 if isinstance(onto, int) else onto.size
     inputs = [Boolean(not fresh and adds), _descriptor(b), *([_descriptor(a)] if isinstance(a, Operand) else _flat(a))]
     shape, half = f"m64n{2 * size}k16", hw.HALVES[dtype]
     lines = ["wgmma.fence.sync.aligned;"]
@@ -65,13 +65,6 @@ def matmul(a: Operand | Values, b: Operand, onto: Values | int, dtype: str, adds
     return shaped(ptx(code, *inputs, gives=[Float32] * size) if fresh else ptx(code, *inputs, changes=_flat(onto)))
 
 
-def ready(*sums: Values | int) -> list[Values | int]:
-    """Call it ahead of several matmuls whose sums were just written, or ptxas waits for one to write the next's."""
-    arrays = [x for x in sums if not isinstance(x, int)]
-    found = iter(ptx("wgmma.fence.sync.aligned;", changes=[value for x in arrays for value in _flat(x)]))
-    return [x if isinstance(x, int) else shaped([next(found) for _ in range(x.size)]) for x in sums]
-
-
 def finish(result: Values, still_running: int = 0) -> Values:
     """Waits for a matmul, given how many were started after it."""
     return shaped(ptx(f"wgmma.wait_group.sync.aligned {still_running};", changes=_flat(result)))
@@ -80,7 +73,7 @@ def finish(result: Values, still_running: int = 0) -> Values:
 def settle(x: Values, never_negative: Value) -> None:
     """Has x computed before the next wait for a matmul.
 
-    ptxas 13.4 moves the wait ahead of the arithmetic that should hide it, unless a branch between them needs the results.
+    ptxas 13.4 moves the wait ahead of the arithmetic that should hide it, unless a branch between needs the results.
     """
     with when(never_negative < 0):
         spill(never_negative, x)
@@ -110,14 +103,16 @@ def write(tile: Tile, address: Value, warp: Value, pairs: Values) -> None:
         ptx(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {hw.names(1, 4)};", at, *_flat(pairs)[4 * n : 4 * n + 4])
 
 
-def read(tile: Tile, address: Value, warp: Value) -> Values:
-    code = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {hw.names(0, 4)}, [$4];"
-    found = [x for at in _matrix_rows(tile, address, warp) for x in ptx(code, at, gives=[Int32] * 4)]
-    return array(found, -1, 2).T
+def write_transposed(address: Value, pairs: Values) -> None:
+    """A warp's 16 rows, as the columns of a panel that is 16 wide."""
+    row = (hw.lane() & 7) + (hw.lane() >> 4 << 3)
+    at = address + 32 * row + ((hw.lane() >> 3 ^ row >> 2) & 1) * 16
+    for n, four in enumerate(array(_flat(pairs), -1, 4)):
+        ptx(f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0 + {512 * n}], {hw.names(1, 4)};", at, *four)
 
 
 def _matrix_rows(tile: Tile, address: Value, warp: Value) -> list[Value]:
-    """For each 16 columns, the 16 bytes that this lane names. The swizzle turns them by bits 7 and up of the address."""
+    """For each 16 columns, the 16 bytes that this lane names. The swizzle turns them by the address's bits from 7."""
     row = (16 * warp + (hw.lane() & 15)) * tile.row_bytes
     turned = ((hw.lane() >> 4) ^ ((row >> 7) & (tile.panel // 8 - 1))) << 4
     within = [address + row + (turned ^ 2 * column) for column in range(0, tile.panel, 16)]

@@ -34,7 +34,7 @@ def load(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
 
     def fill(stage: Stage, at: Item | Step, parts: Sequence[tuple[Tile, Value, Value]], dirty: Value) -> None:
         """Unused storage may hold NaN, which a weight of 0 would not hide. So a dirty tile is cleaned first."""
-        with_stats = c.stats_bytes * (stage.ring is shared.walked[0])
+        with_stats = c.stats_bytes * (stage.ring is shared.walked[0] and maps.stats is not None)
         barrier = stage.full if dirty is None else select(dirty, Stage(shared.landed, 0).full, stage.full)
         if stage.ring.note_size:
             hw.store(stage.note, at, only_if=hw.elected())
@@ -90,8 +90,8 @@ def store(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
 
 
 def prefetch(item: Item, maps: Maps, c: Static) -> None:
-    """Brings the owned tiles as far as L2."""
-    with when(hw.elected()):
+    """With one stage for the owned tiles the consumers wait while they load, so they come as far as L2 beforehand."""
+    with when(c.config.own_stages == 1 and hw.elected()):
         for tile, descriptor in zip(c.own, maps.own, strict=True):
             for _, corner in _panels(tile, 0, item):
                 hw.prefetch_tile(descriptor, corner)
@@ -109,10 +109,10 @@ def _clean(parts: Sequence[tuple[Tile, Value, Value]], at: Item | Step, side: st
     shape = parts[0][0]
     with count(hw.lane(), shape.rows, 32) as row:
         token = at.token + divide(row, shape.fold)[0]
-        with when(scope_of(work.data, c.graphs, side, at.slot, token)(~valid(side))):
-            with count(0, shape.row_bytes, 16) as chunk:
-                within = row * shape.row_bytes + ((chunk + 16 * row) & shape.row_bytes - 1)  # spread over the banks
-                for tile, address, _ in parts:
-                    for panel, _ in _panels(tile, address, at):
-                        hw.store(panel + within, [Int32(0)] * 4)
+        unused = scope_of(work.data, c.graphs, side, at.slot, token)(~valid(side))
+        with when(unused), count(0, shape.row_bytes, 16) as chunk:
+            within = row * shape.row_bytes + ((chunk + 16 * row) & shape.row_bytes - 1)  # spread over the banks
+            for tile, address, _ in parts:
+                for panel, _ in _panels(tile, address, at):
+                    hw.store(panel + within, [Int32(0)] * 4)
     hw.publish()

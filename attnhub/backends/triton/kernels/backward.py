@@ -8,9 +8,10 @@ the query rows of all of the group's heads, with the scores transposed so that k
 import triton
 import triton.language as tl
 
+from attnhub.backends.common import Factors
 from attnhub.backends.triton.kernels import Block, softmax, tiles
 from attnhub.backends.triton.kernels.rows import PADDING
-from attnhub.backends.triton.kernels.scores import LOG2_E, Factors, Pairs, drop, scatter, scores_of
+from attnhub.backends.triton.kernels.scores import LOG2_E, Pairs, drop, scatter, scores_of
 from attnhub.backends.triton.kernels.tiles import Spot, Tokens
 from attnhub.backends.triton.kernels.walk import Work, own_tile, step_to, to_read
 

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attnhub.backends.common import Factors
 from attnhub.backends.triton.kernels import Block, Tile, softmax, tiles
 from attnhub.backends.triton.kernels.order import Divisor, divide
 from attnhub.backends.triton.kernels.rows import Data, along, index_of, solve, spot_of
-from attnhub.backends.triton.kernels.scores import Factors, Pairs, drop, scores_of
+from attnhub.backends.triton.kernels.scores import Pairs, drop, scores_of
 from attnhub.backends.triton.kernels.tiles import Tokens
 
 

@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
+from attnhub.backends.common import Factors
 from attnhub.backends.triton.kernels import softmax, tiles
 from attnhub.backends.triton.kernels.rows import FAULTY, VALID
-from attnhub.backends.triton.kernels.scores import LOG2_E, Factors, Pairs, drop, scores_of
+from attnhub.backends.triton.kernels.scores import LOG2_E, Pairs, drop, scores_of
 from attnhub.backends.triton.kernels.softmax import Softmax
 from attnhub.backends.triton.kernels.tiles import Tokens
 from attnhub.backends.triton.kernels.walk import Work, own_tile, step_to, to_read

@@ -5,23 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from attnhub.backends.common import Factors
 from attnhub.backends.triton.kernels import Block
 from attnhub.backends.triton.kernels.rows import Data, Index, Rows, along, spread
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-class Factors(NamedTuple):
-    """A product x is shaped to y, by `inner`. `y * unit` is then the contract's score, ahead of any score function.
-
-    Without such a function the kernels work on y itself, and `to_log2`, which is positive, takes it to base 2.
-    """
-
-    inner: Block
-    unit: Block
-    to_log2: Block
-    scale: Block
-    kept: Block  # 1 / (1 - the dropout rate)
 
 
 class Pairs(NamedTuple):

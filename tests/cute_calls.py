@@ -1,0 +1,44 @@
+"""Calls that between them reach every path of the CuTe kernels, with ragged edges on both sides."""
+
+from attnhub_conformance import Array, Call, Dropout, Noise, Normal, mask, score
+from attnhub_conformance.cases.parts import CAUSAL, packed, ragged, runs, sinks
+
+SHARP = Normal(gain=5.0)
+CALLS = {
+    "ragged": ragged(Call(0, 0, group=2, mask=CAUSAL, align="end", sinks=sinks(2), loss="both"), 301, 270).but(
+        sq=301, sk=270
+    ),
+    "odd_group": Call(333, 333, hk=2, group=6, d=128, dtype="bfloat16", mask=mask("window", 150, 3), values=SHARP),
+    "few_keys": ragged(Call(0, 0, d=40, d_v=24, scale=-0.3, sinks=sinks(1), loss="both"), 2100, 49).but(sq=2100, sk=49),
+    "one_tile_of_keys": Call(
+        700, 77, b=2, group=4, d=120, layout="bhsd", mask=mask("key_padding", runs([(0, 9), (1, 68)], [(1, 77)]))
+    ),
+    "packed_with_gaps": packed(Call(0, 0, group=16, d=72, mask=CAUSAL, loss="both"), (3, 0, 150, 60), spare=9).but(
+        lengths=(2, 0, 141, 60), index_dtype="int64"
+    ),
+    "packed": packed(
+        Call(0, 0, hk=2, d=32, dtype="bfloat16", values=SHARP), (30, 1, 200, 7, 129), (9, 70, 0, 300, 64), spare=5
+    ),
+    "wide_heads": Call(200, 340, d=256, d_v=248, mask=CAUSAL, align="end", softcap=4.0, values=SHARP),
+    "unequal_heads": Call(260, 260, d=192, d_v=128, dtype="bfloat16", mask=CAUSAL),
+    "documents": Call(
+        1300, 1300, group=3, mask=CAUSAL & mask("segments", runs([(4, 37), (1, 1100), (4, 163)], dtype="int64"))
+    ),
+    "mask_by_head": Call(
+        400, 400, group=4, d=96, mask=mask("custom", "window_per_head", Array((3, 200, 40, 0), rows=1))
+    ),
+    "rising_scores": Call(
+        130, 900, group=2, d=128, score=score("alibi", Array((-0.4, -1.5), "float32")), align="end", frozen=True
+    ),
+    "every_hook": Call(
+        140,
+        140,
+        d=32,
+        score=score("custom", "every_op", 0.7),
+        bias=Noise((140, 140), "float16", fills=(-65504.0,), patch=30),
+        dropout=Dropout(0.25, 7),
+        frozen=True,
+    ),
+    "float32_out": Call(130, 300, d=8, out_dtype="float32", loss=None),
+    "float64_out": Call(130, 300, d=136, out_dtype="float64", loss=None),
+}

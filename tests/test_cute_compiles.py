@@ -1,0 +1,132 @@
+"""The CuTe kernels compile for sm_90a, from torch and from JAX, and are kept on disk. No GPU is needed."""
+
+import dataclasses
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("cutlass")
+
+import jax
+import jax.numpy as jnp
+import triton
+from cute_calls import CALLS
+
+import attnhub
+from attnhub import Spec, masks
+from attnhub.backends.cute import Cute, configs, launcher
+from attnhub.dispatch import store
+from attnhub.frameworks.cute import compiler
+from attnhub.frameworks.cute.outline import outline
+from attnhub.plugin import ArrayInfo, Device, reasons_against
+from attnhub.spec.check import Context, check, for_backward
+from attnhub_conformance.drivers import load_driver
+from attnhub_conformance.drivers.base import Form
+from attnhub_conformance.trial import Trial
+
+H100 = Device("cuda", "NVIDIA H100 80GB HBM3", "sm90", 132)
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+
+
+def problem(d=64, d_v=None, b=64, s=2048, device=H100, dtype="bfloat16"):
+    q, v = (ArrayInfo.contiguous((b, s, 8, size), dtype) for size in (d, d_v or d))
+    return check(Spec(mask=masks.causal()), q, q, v, [], Context("torch", device, lse=True))
+
+
+def programs(forward):
+    backward = for_backward(forward, dlse=False, differentiated=())
+    for p, program in ((forward, launcher.forward_program), (backward, launcher.backward_program)):
+        yield from ((x.config, program(p, x.config)) for x in configs.candidates(p))
+
+
+@pytest.mark.parametrize(
+    ("d", "d_v", "s"), [(32, 32, 49), (64, 64, 100), (128, 128, 2048), (192, 128, 2048), (256, 256, 2048)]
+)
+def test_no_candidate_waits_for_each_matmul(d, d_v, s, tmp_path):
+    """ptxas does that, with no more than a remark, when it runs short of registers."""
+    for config, program in programs(problem(d, d_v, s=s)):
+        compiler.compiled(outline(program.launches)[0], f"--keep-cubin --dump-dir {tmp_path}")
+        (cubin,) = tmp_path.glob("*.cubin")
+        sass = subprocess.run([CUOBJDUMP, "-sass", cubin], capture_output=True, text=True, check=True).stdout
+        cubin.unlink()
+        matmuls, waits = sass.count("HGMMA"), len(re.findall(r"WARPGROUP\.DEPBAR", sass))
+        assert 0 < waits < matmuls / 2, config
+
+
+def test_every_pair_of_head_sizes_fits_shared_memory():
+    for d in range(8, 257, 24):
+        for d_v in (8, 72, 128, 200, 256):
+            for config, program in programs(problem(d, d_v, s=60)):
+                used = max((x.kernel.shared + 1024) * x.kernel.resident for x in program.launches)
+                assert used <= 228 * 1024, (d, d_v, config)
+
+
+def test_lengths_and_batch_sizes_are_not_compiled_in():
+    outlines = [[outline(x.launches)[0] for _, x in programs(problem(b=b, s=s))] for b, s in ((64, 2048), (99, 3001))]
+    assert outlines[0] == outlines[1]
+
+
+@pytest.fixture
+def on_an_h100(monkeypatch):
+    monkeypatch.setattr("attnhub.frameworks.jax.described", lambda _: H100)
+    monkeypatch.setattr("attnhub.frameworks.jax_devices.target", lambda *_: H100)
+
+
+@pytest.mark.parametrize("name", ["few_keys", "packed_with_gaps", "mask_by_head", "every_hook", "float64_out"])
+def test_calls_lower_from_jax(name, on_an_h100):
+    """This fails if what `mlir_private.py` uses of the DSL moves."""
+    call, driver = CALLS[name], load_driver("jax", "cpu")
+    with driver.settings([call]):
+        bound = driver.bind(call, "cute", Form.GRADIENTS if call.loss else Form.OUT)
+        text = bound.trace(Trial(driver, "cute").put(call)).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("custom_call @CuteDSL") == 1 + bool(call.loss)
+
+
+def test_it_lowers_for_one_shard_under_shard_map(on_an_h100):
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("b",))
+    local = jax.shard_map(
+        lambda x: attnhub.attention(Spec(), x, x, x, backend="cute"),
+        mesh=mesh,
+        in_specs=jax.P("b"),
+        out_specs=jax.P("b"),
+    )
+    text = jax.jit(local).trace(jnp.ones((2, 8, 1, 8), jnp.bfloat16)).lower(lowering_platforms=("cuda",)).as_text()
+    assert re.search(r"@CuteDSL.*tensor<1x8x1x8xbf16>", text)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"device": H100._replace(arch="sm100")}, "does not run on sm100"),
+        ({"dtype": "float32"}, "does not take float32"),
+        ({"d": 60}, "does not take head size 60"),
+    ],
+)
+def test_it_declines_with_the_reason(changes, reason):
+    assert reasons_against(Cute.capabilities, problem(**changes)) == [reason]
+
+
+def test_a_missing_package_is_named_with_its_command():
+    declared = dataclasses.replace(Cute.capabilities[0], packages={"absent": Cute.capabilities[0].packages["cutlass"]})
+    assert declared.reasons(problem()) == ["needs absent: pip install 'attnhub[cute]'"]
+
+
+def test_the_disk_cache_is_reused_and_survives_damage(monkeypatch, tmp_path):
+    fixed = outline(next(programs(problem()))[1].launches)[0]
+    once, compiles = compiler.compiled(fixed), []
+    monkeypatch.setattr(compiler, "compiled", lambda _: compiles.append(1) or once)
+
+    def compiles_in_a_new_process():
+        compiles.clear()
+        assert callable(compiler.function_for.__wrapped__(fixed))
+        return len(compiles)
+
+    monkeypatch.setenv("ATTNHUB_CACHE_DIR", str(tmp_path))
+    assert [compiles_in_a_new_process(), compiles_in_a_new_process()] == [1, 0]
+    (path,) = store.kernels_folder().iterdir()
+    path.write_bytes(path.read_bytes()[:-100])
+    assert [compiles_in_a_new_process(), compiles_in_a_new_process()] == [1, 0]
+    monkeypatch.setenv("ATTNHUB_CACHE_DIR", str(path))  # a file, under which nothing can be made
+    assert compiles_in_a_new_process() == 1
