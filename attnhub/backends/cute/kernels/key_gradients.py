@@ -149,9 +149,9 @@ def _dk(me: Consumer, factors: Factors, work: Work, c: Static) -> None:
         v, at, dk = me.operands(stage)[1], rows_scope(own, work, c), Var(tiles.zeros(c.d))
         with repeat() as again:
             step = _Step(me, factors, c)
-            pulls = step.pulls(step.product(v, _DOUT), Entries(at, own, step.taken, c))
+            dp, p = step.product(v, _DOUT), handover.take()
+            ds = tiles.packed(times(p, step.pulls(dp, Entries(at, own, step.taken, c))), c.dtype)
             step.release(_DOUT)
-            ds = tiles.packed(times(handover.take(), pulls), c.dtype)
             dk.set(tiles.finish(step.add(ds, _Q, dk)))
             step.release(_Q)
             again(step.taken.flags & CLOSES == 0)
