@@ -6,6 +6,7 @@ import multiprocessing
 import signal
 import time
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from attnhub_conformance.drivers import load_driver
 from attnhub_conformance.job import Job, Outcome, environment, run
@@ -20,7 +21,13 @@ def _serve(connection: Connection) -> None:
         except EOFError:
             return
         outcome = run(job)
-        connection.send((outcome, outcome.wrong and not _recovered(job)))
+        connection.send((outcome, (outcome.wrong and not _recovered(job)) or _crowded()))
+
+
+def _crowded() -> bool:
+    """JAX keeps every program that it compiles for a CPU in mappings of its own, and Linux allows a process 65,530."""
+    maps = Path("/proc/self/maps")
+    return maps.exists() and maps.read_bytes().count(b"\n") > 40_000
 
 
 def _recovered(job: Job) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from attnhub.plugin import Candidate, Problem, estimate, expr, key_ranges
+from attnhub.plugin import Candidate, Expr, Problem, estimate, expr, key_ranges
 
 ROWS = 64  # of a warpgroup's matmul
 LINE = 128  # bytes of a swizzled row in shared memory
@@ -37,6 +37,11 @@ def chunks(width: int) -> int:
 def used(head_size: int) -> int:
     """A product's depth is a multiple of 16. Copies fill the columns past the head size with zeros."""
     return -(-head_size // 16) * 16
+
+
+def per_entry(part: Expr) -> bool:
+    """Whether a kernel computes the node. XLA computes the others ahead, for each token."""
+    return "s" in part.reads or part.reads >= {"i", "j"}
 
 
 def is_even(p: Problem) -> bool:
@@ -90,7 +95,8 @@ def _forward_time(p: Problem, c: ForwardConfig) -> float:
 
 
 def _backward_time(p: Problem, c: BackwardConfig) -> float:
-    step = 2.9e-7 * c.tile_q * max(c.tile_k, 110) * (3 * used(p.d) + 2 * used(p.d_v) + 250 + _entry_cost(p))
+    entry = 250 + _entry_cost(p) + 1500 * len(p.differentiated)
+    step = 2.9e-7 * c.tile_q * max(c.tile_k, 110) * (3 * used(p.d) + 2 * used(p.d_v) + entry)
     splits, steps = splits_of(p, c), p.group * _steps(p, p.keys_per_query * p.sq / p.sk, c.tile_k, c.tile_q)
     around = math.prod(p.q.shape) * (4 if owns_dq(p, c) else 14) / 2.7e6  # delta, and zeroing and narrowing dq
     return around + _time(p, _tasks(p, p.hk, p.sk, c.tile_k) * splits, 3 + steps * step / splits)
@@ -99,8 +105,7 @@ def _backward_time(p: Problem, c: BackwardConfig) -> float:
 def _entry_cost(p: Problem) -> float:
     """What the cap and the expressions add to a score, in columns of a matmul."""
     parts = expr.walk(root for root in (p.score, p.dropout and p.dropout.keep) if root is not None)
-    per_entry = [part for part in parts if "s" in part.reads or part.reads >= {"i", "j"}]
-    return 40 * bool(p.softcap) + sum({"load": 800, "mix": 300}.get(part.op, 40) for part in per_entry)
+    return 40 * bool(p.softcap) + sum({"load": 400, "mix": 300}.get(x.op, 20) for x in parts if per_entry(x))
 
 
 def _tasks(p: Problem, heads: int, tokens: int, tile: int) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from attnhub.backends.pallas.configs import per_entry
 from attnhub.backends.pallas.kernels.memory import Gaps
 from attnhub.backends.pallas.kernels.scores import Scoring, Sources
 from attnhub.backends.pallas.kernels.walk import FAULTY, PADDING, Tables
@@ -43,13 +44,13 @@ class Walks:
         """`also` is what else the kernel evaluates, beside the mask, the score and dropout."""
         p, seen, rest = self._problem, self.seen, self._ranges.rest
         roots = [root for root in (rest, p.score, p.dropout and p.dropout.keep, *also) if root is not None]
-        parts = expr.walk(roots, _per_entry)
-        terms = [part for part in parts if not _per_entry(part) and part.op not in ("const", "number")]
+        parts = expr.walk(roots, per_entry)
+        terms = [part for part in parts if not per_entry(part) and part.op not in ("const", "number")]
         values: dict[Expr, Array] = {}
         for keys, tokens in ((False, seen.queries), (True, seen.keys)):
             side = [term for term in terms if ("j" in term.reads) == keys]
             values |= zip(side, seen.evaluate(side, tokens.variables), strict=True)
-        slots = {part.value for part in parts if part.op == "load" and _per_entry(part)}
+        slots = {part.value for part in parts if part.op == "load" and per_entry(part)}
         sources = Sources(
             [_loadable(values[term][..., 0], jnp.int32) for term in terms],
             {slot: _loadable(self._arrays[slot], jnp.int8) for slot in slots},
@@ -112,7 +113,3 @@ class Walks:
 
 def _loadable(x: Array, for_booleans: jnp.dtype) -> Array:
     return x.astype(for_booleans) if x.dtype == bool else x
-
-
-def _per_entry(part: Expr) -> bool:
-    return "s" in part.reads or part.reads >= {"i", "j"}
