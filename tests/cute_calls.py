@@ -22,7 +22,7 @@ CALLS = {
     "wide_heads": Call(200, 340, d=256, d_v=248, mask=CAUSAL, align="end", softcap=4.0, values=SHARP),
     "unequal_heads": Call(260, 260, d=192, d_v=128, dtype="bfloat16", mask=CAUSAL),
     "documents": Call(
-        1300, 1300, group=3, mask=CAUSAL & mask("segments", runs([(4, 37), (1, 1100), (4, 163)], dtype="int64"))
+        1300, 1300, group=3, mask=CAUSAL & mask("segments", runs([(2**32, 37), (0, 1100), (2**32, 163)], dtype="int64"))
     ),
     "mask_by_head": Call(
         400, 400, group=4, d=96, mask=mask("custom", "window_per_head", Array((3, 200, 40, 0), rows=1))

@@ -17,6 +17,8 @@ from cute_calls import CALLS
 import attnhub
 from attnhub import Spec, masks
 from attnhub.backends.cute import Cute, configs, launcher
+from attnhub.backends.cute.kernels.graph import kind_of
+from attnhub.backends.cute.schedule import static_for
 from attnhub.dispatch import store
 from attnhub.frameworks.cute import compiler
 from attnhub.frameworks.cute.outline import outline
@@ -66,6 +68,13 @@ def test_every_pair_of_head_sizes_fits_shared_memory():
 def test_lengths_and_batch_sizes_are_not_compiled_in():
     outlines = [[outline(x.launches)[0] for _, x in programs(problem(b=b, s=s))] for b, s in ((64, 2048), (99, 3001))]
     assert outlines[0] == outlines[1]
+
+
+def test_int64_segment_ids_keep_their_high_bits_in_the_table_of_extremes():
+    q, ids = ArrayInfo.contiguous((1, 300, 1, 64), "bfloat16"), ArrayInfo.contiguous((300,), "int64")
+    p = check(Spec(mask=masks.segments(jnp.zeros(300))), q, q, q, [ids], Context("torch", H100))
+    graphs = static_for(p, ("out",), configs.candidates(p)[0].config).graphs
+    assert [kind_of(term).width for term in (*graphs.own_terms, *graphs.other_terms)] == [64, 64]
 
 
 @pytest.fixture

@@ -124,7 +124,7 @@ class Graphs:
     ) -> Graphs:
         start, stop, rest = query_ranges(mask) if own_keys else key_ranges(mask)
         queries, keys, some, every = tile_intervals(expr.TRUE if rest is None else rest)
-        own, other = (keys, queries) if own_keys else (queries, keys)
+        own, other = (_widened(x, arrays) for x in ((keys, queries) if own_keys else (queries, keys)))
         slope = expr.ONE if score is None else derivative(score)
         sink = None if sinks is None else expr.node("load", "float", sinks, expr.h)
         masking = (start, stop, rest, own, other, some, every)
@@ -155,6 +155,16 @@ class Graphs:
             return x.__reduce__()[1] if isinstance(x, Expr) else [*map(flat, x)] if isinstance(x, tuple) else x
 
         return repr([flat(getattr(self, field.name)) for field in dataclasses.fields(self)])
+
+
+def _widened(terms: tuple[Expr, ...], arrays: tuple[Stored, ...]) -> tuple[Expr, ...]:
+    """Extremes are held in their terms' widths, and a load's own node does not say that its array is int64."""
+
+    def change(part: Expr, args: list[Expr]) -> Expr | None:
+        wide = part.op == "load" and arrays[part.value].dtype == "int64"
+        return expr.node("wide", "int", None, expr.node("load", "int", part.value, *args)) if wide else None
+
+    return tuple(expr.rewrite(terms, change))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -95,8 +95,7 @@ class Scope:
         if op == "load":
             return self._load(part.value, args)
         if op in ("floordiv", "mod") and last.op == "const" and last.value.bit_count() == 1:
-            kind, shift = kind_of(part), last.value.bit_length() - 1
-            return each(lambda x: kind(x) >> shift if op == "floordiv" else kind(x) & kind(last.value - 1), args[0])
+            return each(lambda x: _by_power_of_2(op, x, last), args[0])
         if op == "div" and "s" in part.reads:  # Only what is rounded to an index or compared needs the last bit.
             return each(operator.mul, args[0], each(lambda x: hw.approximate("rcp", x), args[1]))
         if op == "tanh" and "s" in part.reads:
@@ -121,6 +120,11 @@ class Scope:
         for index, stride in sorted(zip(indices, strides, strict=True), key=lambda pair: _size(pair[0])):
             address = each(operator.add, address, each(lambda n, by: Int64(n) * by, index, stride))
         return each(lambda at: hw.load_as(at, stored.dtype), address)
+
+
+def _by_power_of_2(op: str, x: Value, divisor: Expr) -> Value:
+    kind = Int64 if divisor.wide or isinstance(x, Int64) else Int32
+    return kind(x) >> divisor.value.bit_length() - 1 if op == "floordiv" else kind(x) & kind(divisor.value - 1)
 
 
 def kind_of(part: Expr) -> Any:
