@@ -10,13 +10,16 @@ from attnhub.errors import SpecError, UnsupportedError
 from attnhub.frameworks.pytrees import register_on_import as _register_pytrees
 from attnhub.merging import merge
 from attnhub.spec.dropout import Dropout
-from attnhub.spec.layouts import Dense, Packed
+from attnhub.spec.layouts import Dense, Packed, Paged
+from attnhub.spec.scales import Scales
 from attnhub.spec.spec import Spec
 
 __all__ = [
     "Dense",
     "Dropout",
     "Packed",
+    "Paged",
+    "Scales",
     "Spec",
     "SpecError",
     "UnsupportedError",

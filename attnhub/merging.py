@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 from attnhub.errors import SpecError
 from attnhub.frameworks.arrays import cast, namespace_of
 from attnhub.spec.arguments import FLOAT_DTYPES, choice, dtype_name
-from attnhub.spec.layouts import ORDERS, Dense, Packed, is_bhsd
+from attnhub.spec.layouts import ORDERS, Dense, Layout, Packed, Paged, is_bhsd
 from attnhub.spec.record import Array
 
 A = TypeVar("A")
 
 
-def merge(outs: Iterable[A], lses: Iterable[A], *, layout: str | Dense | Packed = "bshd") -> tuple[A, A]:
+def merge(outs: Iterable[A], lses: Iterable[A], *, layout: Layout = "bshd") -> tuple[A, A]:
     """The out and lse of attention over all the keys, from those of the same queries over disjoint parts of them.
 
     It is differentiable in every out and lse. Sinks belong in one part only.
@@ -25,7 +25,7 @@ def merge(outs: Iterable[A], lses: Iterable[A], *, layout: str | Dense | Packed 
         lses: each part's lse.
         layout: that of the parts' Spec.
     """
-    if not isinstance(layout, (Dense, Packed)):
+    if not isinstance(layout, (Dense, Packed, Paged)):
         choice("layout", layout, ORDERS)
     heads_first = is_bhsd(layout)
     parts: list[Any] = list(outs)

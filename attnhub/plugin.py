@@ -6,10 +6,25 @@ from attnhub.dispatch.history import lengths_vary
 from attnhub.dispatch.registry import hookimpl
 from attnhub.errors import UnsupportedError
 from attnhub.spec import expr
+from attnhub.spec.arguments import FP8, FP8_LARGEST
 from attnhub.spec.derivatives import Site, derivative, sites
 from attnhub.spec.expr import Expr
 from attnhub.spec.intervals import Intervals, tile_intervals, tile_span
-from attnhub.spec.problem import FEATURES, ITEM_SIZES, ArrayInfo, Device, Feature, Grid, Pass, Problem, Sequences
+from attnhub.spec.pages import keys_in_use
+from attnhub.spec.problem import (
+    FEATURES,
+    INFERENCE_FEATURES,
+    ITEM_SIZES,
+    ArrayInfo,
+    Device,
+    Feature,
+    Grid,
+    Pages,
+    Pass,
+    Problem,
+    Scaling,
+    Sequences,
+)
 from attnhub.spec.ranges import Ranges, key_ranges, query_ranges
 from attnhub.spec.record import Array
 from attnhub.spec.symbolic import typical, untraced
@@ -17,6 +32,9 @@ from attnhub.spec.symbolic import typical, untraced
 __all__ = [
     "API_VERSION",
     "FEATURES",
+    "FP8",
+    "FP8_LARGEST",
+    "INFERENCE_FEATURES",
     "ITEM_SIZES",
     "Array",
     "ArrayInfo",
@@ -31,9 +49,11 @@ __all__ = [
     "Gradients",
     "Grid",
     "Intervals",
+    "Pages",
     "Pass",
     "Problem",
     "Ranges",
+    "Scaling",
     "Sequences",
     "Site",
     "UnsupportedError",
@@ -42,6 +62,7 @@ __all__ = [
     "expr",
     "hookimpl",
     "key_ranges",
+    "keys_in_use",
     "lengths_vary",
     "query_ranges",
     "reasons_against",

@@ -57,7 +57,7 @@ def in_splits(info: ArrayInfo) -> ArrayInfo:
 
 
 def check_rows(p: Problem, backend: str) -> None:
-    if slots_of(p) * max(p.sq * p.hq, p.sk * p.hk) > _MAX_ROWS:
+    if slots_of(p) * max(p.sq * p.hq, 0 if p.pages else p.sk * p.hk) > _MAX_ROWS:
         raise UnsupportedError(f"Backend {backend!r} takes at most 2^31 (token, head) pairs a call. Split the batch.")
 
 

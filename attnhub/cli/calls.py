@@ -15,7 +15,7 @@ from attnhub.cli.options import positive
 from attnhub.dispatch.report import Report
 from attnhub.errors import SpecError
 from attnhub.spec.arguments import FLOAT_DTYPES
-from attnhub.spec.check import MAX_SEQUENCES, MAX_TOKENS
+from attnhub.spec.sizes import MAX_SEQUENCES, MAX_TOKENS
 
 Action = Callable[..., Report]
 

@@ -8,7 +8,7 @@ import contextlib
 import importlib
 import importlib.util
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
 from attnhub.dispatch import measurement, store
@@ -16,7 +16,7 @@ from attnhub.dispatch.capabilities import Capabilities
 from attnhub.dispatch.registry import backends
 from attnhub.dispatch.shipped import measurements_for
 from attnhub.dispatch.versions import installed_version
-from attnhub.spec.problem import FEATURES, Device
+from attnhub.spec.problem import FEATURES, INFERENCE_FEATURES, Device, Feature
 
 _LIBRARIES = ("attnhub", "torch", "jax", "triton", "jax-triton")
 
@@ -98,12 +98,19 @@ def _summary(declared: Capabilities) -> str:
         ", ".join(sorted(declared.dtypes)),
         f"head sizes {_numbers(declared.head_sizes)}",
         *(f"{name} {_numbers(allowed)}" for name, allowed in declared.sizes.items()),
-        "every feature" if declared.features == FEATURES else ", ".join(sorted(declared.features)) or "no features",
+        _features(declared.features),
         *["interpreted"] * declared.interpreted,
         *["only when named"] * declared.named_only,
         *declared.missing_packages(),
     ]
     return "; ".join(parts)
+
+
+def _features(features: Set[Feature]) -> str:
+    missing = sorted((FEATURES | INFERENCE_FEATURES) - features)
+    if len(missing) < len(features):
+        return f"every feature but {', '.join(missing)}" if missing else "every feature"
+    return ", ".join(sorted(features)) or "no features"
 
 
 def _numbers(allowed: Sequence[int]) -> str:

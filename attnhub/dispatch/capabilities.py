@@ -9,8 +9,8 @@ import os
 from collections.abc import Mapping, Sequence, Set
 from typing import Literal
 
-from attnhub.spec.check import MAX_HEAD_SIZE
-from attnhub.spec.problem import FEATURES, Feature, Pass, Problem
+from attnhub.spec.problem import FEATURES, INFERENCE_FEATURES, Feature, Pass, Problem
+from attnhub.spec.sizes import MAX_HEAD_SIZE
 from attnhub.spec.symbolic import typical
 
 
@@ -23,7 +23,7 @@ class Capabilities:
         frameworks: "torch", "jax" or both.
         platforms: "cpu", "cuda", "rocm", "mps", "tpu", ...; None for all.
         archs: on "cuda", the compute capabilities, such as `range(80, 1000)` or `[90]`; None for all.
-        dtypes: of q, k and v.
+        dtypes: of q, which k and v share but for the feature "fp8_cache".
         features: all that a problem may use; see `Feature`.
         head_sizes: for q and k, and for v.
         sizes: the values allowed for any other of `Problem`'s sizes, by name: `{"b": range(2**16)}`.
@@ -47,8 +47,9 @@ class Capabilities:
     capturable: bool = True
 
     def __post_init__(self) -> None:
-        if unknown := sorted(set(self.features) - FEATURES):
-            raise ValueError(f"Unknown features {unknown}. The known ones are {sorted(FEATURES)}.")
+        known = FEATURES | INFERENCE_FEATURES
+        if unknown := sorted(set(self.features) - known):
+            raise ValueError(f"Unknown features {unknown}. The known ones are {sorted(known)}.")
         if not (self.capturable or self.named_only):
             raise ValueError("What is not capturable must be named_only: a call may be captured after it is chosen.")
 
@@ -60,6 +61,8 @@ class Capabilities:
         device, reasons = problem.device, []
         if problem.which not in self.passes:
             reasons.append(f"has no {problem.which} pass")
+        elif problem.which == "backward" and (causes := problem.without_gradients):
+            reasons.append(f"has no gradients through {causes}")
         if problem.framework not in self.frameworks:
             reasons.append(f"does not run from {problem.framework}")
         if self.platforms is not None and device.platform not in self.platforms:

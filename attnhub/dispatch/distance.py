@@ -13,6 +13,8 @@ from attnhub.dispatch.profile import Profile
 
 _TILE = 128
 _FEATURE_WEIGHTS = {
+    "paged": 3.0,
+    "fp8_cache": 3.0,
     "packed": 1.5,
     "bias": 1.2,  # Its tiles take shared memory from the pipeline's stages.
     "scattered_gradients": 1.0,

@@ -36,6 +36,9 @@ def rejections(problem: Problem, name: str | None) -> dict[str, list[str]]:
 
 def eligible(problem: Problem, name: str | None) -> list[Backend]:
     """The backends that may run the pass. Raises if there are none."""
+    if problem.which == "backward" and problem.without_gradients:
+        advice = "Call it under torch.no_grad()" if problem.framework == "torch" else "Stop its inputs' gradients"
+        raise UnsupportedError(f"attention has no gradients through {problem.without_gradients}. {advice}.")
     asked = registry().backends.values() if name is None else [find(name)]
     reasons = {backend.name: _reasons(backend, problem, name) for backend in asked}
     if able := [backend for backend in asked if not reasons[backend.name]]:

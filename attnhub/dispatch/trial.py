@@ -13,7 +13,8 @@ from typing import Any, Protocol
 
 from attnhub.dispatch.naming import find
 from attnhub.dispatch.offers import offers
-from attnhub.spec.problem import ArrayInfo, Problem
+from attnhub.spec.arguments import FP8
+from attnhub.spec.problem import ITEM_SIZES, ArrayInfo, Problem
 from attnhub.spec.record import Array
 
 Operands = tuple[Any, ...]  # the arguments of a Forward or a Backward
@@ -21,9 +22,10 @@ Pairs = Sequence[tuple[Array, Array]]  # each result, and the reference's
 Timer = Callable[[], float]  # takes one sample, in microseconds
 
 # Some ten times what right kernels differ by: this looks for broken kernels, and leaves the last bit to conformance.
-_TOLERANCES = {"bfloat16": 0.06, "float16": 0.02, "tf32": 0.02, "float32": 1e-3, "float64": 1e-8}
+_TOLERANCES = {FP8: 0.25, "bfloat16": 0.06, "float16": 0.02, "tf32": 0.02, "float32": 1e-3, "float64": 1e-8}
 _HOPELESS = 3.0  # times the best
 _ROUNDS = range(3, 16)
+_POOL_BYTES = 1 << 30  # Some twenty times an L2 cache. The caller's pools may fill the device.
 
 
 class Rig(Protocol):
@@ -58,6 +60,12 @@ class Trial:
     """
 
     def __init__(self, problem: Problem, arrays: Sequence[Array], rig: Rig, *, checked: bool = True) -> None:
+        arrays = [rig.own(array) for array in arrays]
+        if problem.pages is not None and (table := problem.slots.page_table) is not None:
+            page = max(math.prod(x.shape[1:]) * ITEM_SIZES[x.dtype] for x in (problem.k, problem.v))
+            pages = problem.pages._replace(total=min(problem.pages.total, max(_POOL_BYTES // page, 1)))
+            k, v = (x._replace(shape=(pages.total, *x.shape[1:])) for x in (problem.k, problem.v))
+            problem, arrays[table] = dataclasses.replace(problem, k=k, v=v, pages=pages), arrays[table] % pages.total
         q, k, v, *others = (
             ArrayInfo.contiguous(*info[:2]) for info in (problem.q, problem.k, problem.v, *problem.arrays)
         )
@@ -66,8 +74,8 @@ class Trial:
             problem = dataclasses.replace(problem, dout=problem.out.canonical())
         self.problem, self._rig = problem, rig
         # Logits of deviation 2 give a few keys most of the weight, so that a fault does not average out.
-        gain = 2 / min(max(abs(problem.scale) * math.sqrt(problem.d), 0.01), 100)
-        inputs = (rig.normal(q, gain), rig.normal(k, 1), rig.normal(v, 1), [rig.own(array) for array in arrays])
+        gain = 2 / min(max(abs(problem.scale) * math.sqrt(problem.d), 0.04), 100)
+        inputs = (rig.normal(q, gain), rig.normal(k, 1), rig.normal(v, 1), arrays)
         self._operands: Operands = inputs
         if problem.which == "backward":
             if checked:
@@ -157,6 +165,7 @@ def _rows_agree(rig: Rig, got: Array, want: Array, tolerance: float, floor: Arra
 
 
 def _same_specials(rig: Rig, got: Array, want: Array) -> Array:
+    got, want = rig.widen(got), rig.widen(want)
     return (rig.xp.isfinite(got) & rig.xp.isfinite(want) | (got == want) | rig.xp.isnan(got) & rig.xp.isnan(want)).all()
 
 

@@ -7,11 +7,11 @@ import math
 from typing import NamedTuple
 
 from attnhub.errors import SpecError
-from attnhub.spec.layouts import Packed
+from attnhub.spec.layouts import Packed, is_paged
 from attnhub.spec.record import Array, is_array
 from attnhub.spec.spec import Spec
 
-Batch = tuple[int, ...] | None  # the caller's leading axes; None for one, and under Packed
+Batch = tuple[int, ...] | None  # the caller's leading axes; None for one, and under Packed and Paged
 
 
 class Flat(NamedTuple):
@@ -22,9 +22,7 @@ class Flat(NamedTuple):
 
 
 def batch_of(spec: Spec, q: Array) -> Batch:
-    if (
-        q.ndim == 4 or spec.key[1][0] is Packed or q.ndim < 3
-    ):  # The layout is a name, or a key that starts with its class.
+    if q.ndim == 4 or spec.key[1][0] is Packed or is_paged(spec.key) or q.ndim < 3:
         return None
     return tuple(q.shape[:-3])
 

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 
 from attnhub.dispatch.call import bind_backward, bind_forward
 from attnhub.merging import merge
+from attnhub.spec.arguments import FP8, FP8_LARGEST
+from attnhub.spec.derived import Shape
 from attnhub.spec.folding import fold
 from attnhub.spec.problem import Device, Problem
 from attnhub.spec.record import Array
@@ -60,14 +62,16 @@ class Pass:
         forward = bind_forward(p, self.name, training=self.training is not None, differentiated=self.training or ())
         return list(forward(q, k, v, arrays))[: 1 + ("lse" in p.features)]
 
-    def _folded(self, axes: tuple[int, ...], operands: Sequence[Array]) -> list[Array]:
+    def _folded(self, axes: Shape, operands: Sequence[Array]) -> list[Array]:
         p, depth = self.problem, len(axes)
         arrays, residuals = operands[3 : 3 + len(p.arrays)], operands[3 + len(p.arrays) :]
-        whole = fold(p, axes, [x.shape[:depth] for x in arrays])
+        pools = operands[1].shape[:depth]
+        whole = fold(p, axes, [x.shape[:depth] for x in arrays], math.prod(pools))
         sinks = None if p.slots.sinks is None or whole.slots.sinks is not None else arrays[p.slots.sinks]
         if sinks is not None and p.which == "forward":
-            whole = dataclasses.replace(whole, features=whole.features | {"lse"})
-        arrays = _fold_arrays(p, whole, axes, arrays)
+            out_dtype = "float32" if p.out_dtype == FP8 else p.out_dtype  # It may saturate only with the sinks.
+            whole = dataclasses.replace(whole, features=whole.features - {"fp8_out"} | {"lse"}, out_dtype=out_dtype)
+        arrays = _fold_arrays(p, whole, axes, pools, arrays)
         inputs = [x.reshape(info.shape) for x, info in zip(operands, (whole.q, whole.k, whole.v), strict=False)]
 
         def fold_rows(x: Array) -> Array:
@@ -91,8 +95,8 @@ class Pass:
         return results[: 1 + ("lse" in p.features)]
 
 
-def _fold_arrays(p: Problem, whole: Problem, axes: tuple[int, ...], arrays: Sequence[Array]) -> list[Array]:
-    """See `fold`."""
+def _fold_arrays(p: Problem, whole: Problem, axes: Shape, pools: Shape, arrays: Sequence[Array]) -> list[Array]:
+    """See `fold`. `pools` are k's sizes along `axes`."""
     new: dict[int | None, Array] = {}
     copies, slots = math.prod(axes), p.slots
 
@@ -111,7 +115,12 @@ def _fold_arrays(p: Problem, whole: Problem, axes: tuple[int, ...], arrays: Sequ
             sound = (held == given)[:, :-1] & (held == given)[:, 1:]
             new[new_slot] = jnp.pad(jnp.where(sound, lengths, -1), ((0, 0), (0, 1)))
         elif lengths_slot is not None:
-            new[new_slot] = each(lengths_slot)
+            new[new_slot] = jnp.pad(each(lengths_slot).clip(-1, tokens + 1), ((0, 0), (0, int(p.layout == "packed"))))
+    if p.pages is not None and slots.page_table is not None:
+        table, count = each(slots.page_table), p.pages.total
+        first = jnp.broadcast_to(count * jnp.arange(math.prod(pools)).reshape(pools), axes).reshape(-1, 1, 1)
+        table = jnp.where((table >= 0) & (table < count), table + first, -1)
+        new[slots.page_table] = jnp.pad(table, ((0, 0), (0, int(p.layout == "packed")), (0, 0)))
     return [
         (new[slot].astype(info.dtype) if slot in new else arrays[slot]).reshape(info.shape)
         for slot, info in enumerate(whole.arrays)
@@ -140,7 +149,8 @@ def _per_head(p: Problem, sinks: Array) -> Array:
 def _with_sinks(p: Problem, sinks: Array, valid: Array, out: Array, lse: Array) -> list[Array]:
     """A sink is a key whose value is 0."""
     lses = lse, jnp.where(valid, _per_head(p, sinks), -jnp.inf)
-    return list(merge((out, jnp.zeros_like(out)), lses, layout="bhsd" if p.layout == "bhsd" else "bshd"))
+    out, lse = merge((out, jnp.zeros_like(out)), lses, layout="bhsd" if p.layout == "bhsd" else "bshd")
+    return [out.clip(-FP8_LARGEST, FP8_LARGEST).astype(FP8) if p.out_dtype == FP8 else out, lse]
 
 
 def _sink_gradients(p: Problem, sinks: Array, out: Array, lse: Array, dout: Array, dlse: Array = 0) -> Array:

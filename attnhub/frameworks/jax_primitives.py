@@ -69,11 +69,13 @@ def _lower(ctx: Any, *values: Any, step: Pass) -> list[Any]:
 
 
 def _batch(axis: Any, operands: Sequence[Array], places: Sequence[int | None], *, step: Pass) -> tuple[Any, Any]:
-    """A spec's array that is not mapped stays shared, unless each example is to have its own gradient of it."""
+    """A spec's array or a pool that is not mapped stays shared, unless each example needs its own gradient of it."""
     if all(place is None for place in places):
         results = run(step, *operands)
         return results, [None] * len(results)
     shared = set(range(3, 3 + len(step.problem.arrays))) - set(step.learned if step.problem.dout else ())
+    if step.problem.pages and places[1] is places[2] is None:
+        shared |= {1, 2}
     stacked = [
         x[None]
         if place is None and n in shared

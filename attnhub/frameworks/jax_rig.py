@@ -39,7 +39,7 @@ class JaxRig:
         return jax.device_put(array, self._device)
 
     def widen(self, array: Array) -> Array:
-        return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+        return array if array.dtype == jnp.float64 else array.astype(jnp.float32)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(function)

@@ -10,13 +10,14 @@ from typing import Any
 import wrapt
 
 from attnhub.spec.dropout import Dropout
-from attnhub.spec.layouts import Dense, Packed
+from attnhub.spec.layouts import Dense, Packed, Paged
 from attnhub.spec.mask import Mask, Score
 from attnhub.spec.record import Key, admit_numbers, rebuild
+from attnhub.spec.scales import Scales
 from attnhub.spec.spec import Spec
 from attnhub.spec.text import from_text, to_text
 
-_RECORDS = (Spec, Dense, Packed, Mask, Score, Dropout)
+_RECORDS = (Spec, Dense, Packed, Paged, Mask, Score, Scales, Dropout)
 
 
 def register_on_import() -> None:

@@ -22,6 +22,7 @@ from attnhub.frameworks.torch_eager import RESIDUALS, forward
 from attnhub.frameworks.torch_key import Described, check_inputs, key_of
 from attnhub.frameworks.torch_private import any_autocast, dispatch_modes, transforming
 from attnhub.frameworks.torch_rig import TorchRig, capturing
+from attnhub.spec.layouts import is_paged
 from attnhub.spec.problem import Device, Problem
 from attnhub.spec.record import count_arrays
 from attnhub.spec.spec import Spec
@@ -45,7 +46,7 @@ def attention(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str 
 
 def _with_care(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, name: str | None, batch: Batch) -> Any:
     if any_autocast():
-        q, k, v = autocast(q, k, v)
+        q, k, v = autocast(q, k, v, paged=is_paged(spec.key))
     if spec.key[DROPOUT] is not None:
         spec = seeded(spec, functools.partial(_seed, q))
     if not _needs_operator(q, k, v):
@@ -84,7 +85,7 @@ def plan(
     attend: Callable[..., Any], spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, backend: str | None
 ) -> Any:
     batch = batch_of(spec, q)
-    spec, q, k, v = flatten_call(batch, _with_any_seed(spec, q), *autocast(q, k, v))
+    spec, q, k, v = flatten_call(batch, _with_any_seed(spec, q), *autocast(q, k, v, paged=is_paged(spec.key)))
     check_inputs(spec, q, k, v)
     torch_plan.bind_ahead(key_of(spec, q, k, v, lse, named(backend), batch))
     return torch_plan.planned(attend, backend)
@@ -94,7 +95,7 @@ def backward(
     spec: Spec, q: Tensor, k: Tensor, v: Tensor, residuals: dict[str, Tensor], name: str | None, batch: Batch
 ) -> Gradients:
     spec = seeded(spec, functools.partial(_known_seed, q))
-    q, k, v = autocast(q, k, v)
+    q, k, v = autocast(q, k, v, paged=is_paged(spec.key))
     first, last = count_arrays(spec.key[:_SINKS]), count_arrays(spec.key[: _BIAS + 1])
     wanted = [first <= n < last and isinstance(x, Tensor) and x.is_floating_point() for n, x in enumerate(spec.arrays)]
     if _needs_operator(q, k, v, *residuals.values()):
@@ -136,7 +137,7 @@ def describe(
 
 
 def _describe(spec: Spec, q: Tensor, k: Tensor, v: Tensor, lse: bool, batch: Batch) -> tuple[Problem, tuple[str, ...]]:
-    q, k, v = autocast(q, k, v)
+    q, k, v = autocast(q, k, v, paged=is_paged(spec.key))
     check_inputs(spec, q, k, v)
     call = Described.of(key_of(spec, q, k, v, lse, None, batch))
     return call.problem(lse=lse), call.copied

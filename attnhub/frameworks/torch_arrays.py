@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -40,16 +39,7 @@ class Signature(NamedTuple):
 
     @property
     def readable(self) -> bool:
-        """Whether q, k, v or dout keeps the promise that `Problem` makes of strides and alignment."""
-        if 0 in self.shape or not self.shape:
-            return True
-        if self.strides[-1] != 1 and self.shape[-1] != 1:
-            return False
-        if self.device.type != "cuda":
-            return True
-        unit = math.gcd(self.shape[-1], 16 // self.dtype.itemsize)
-        strides = (stride for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size > 1)
-        return self.misalignment == 0 and all(stride % unit == 0 for stride in strides)
+        return self.info.readable(on_gpu=self.device.type == "cuda")
 
 
 def signature(x: Tensor) -> tuple[Any, ...]:
@@ -108,10 +98,11 @@ def without_autocast(q: Tensor, function: Callable[..., _T], *args: Any) -> _T:
         return function(*args)
 
 
-def autocast(q: Tensor, *others: Tensor) -> list[Tensor]:
-    """As for torch's SDPA: every float but float64 takes autocast's dtype."""
+def autocast(q: Tensor, k: Tensor, v: Tensor, *, paged: bool = False) -> list[Tensor]:
+    """As for torch's SDPA: 16- and 32-bit floats take autocast's dtype. But a pool is never copied, so q takes its."""
     if not autocasting(q):
-        return [q, *others]
-    dtype = torch.get_autocast_dtype(q.device.type)
-    casts = (torch.float16, torch.bfloat16, torch.float32)
-    return [x.to(dtype) if isinstance(x, Tensor) and x.dtype in casts else x for x in (q, *others)]
+        return [q, k, v]
+    dtype, casts = torch.get_autocast_dtype(q.device.type), (torch.float16, torch.bfloat16, torch.float32)
+    if paged and isinstance(k, Tensor) and k.dtype in casts:
+        return [q.to(k.dtype) if q.dtype in casts else q, k, v]
+    return [x.to(dtype) if isinstance(x, Tensor) and x.dtype in casts else x for x in (q, k, v)]

@@ -27,7 +27,7 @@ _LAYOUTS = 8  # of the backward pass's inputs, that one call remembers
 class Facts(NamedTuple):
     """What a call needs as it runs, none of which depends on its sizes."""
 
-    copies: bool
+    copies: tuple[str, ...]  # of "q", "k" and "v"
     training: bool
     reads_contents: bool
     differentiated: tuple[int, ...]
@@ -39,7 +39,7 @@ def describe_forward(key: Key) -> tuple[Problem, Facts]:
     slots = differentiated(problem, [array.requires_grad for array in call.arrays] if call.training else ())
     if call.training:
         require_backward(problem, call.name, slots)
-    return problem, Facts(bool(call.copied), call.training, reads_contents(problem), slots)
+    return problem, Facts(call.copied, call.training, reads_contents(problem), slots)
 
 
 def _describe_backward(key: Key) -> tuple[Problem, bool]:

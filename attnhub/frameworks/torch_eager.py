@@ -46,7 +46,7 @@ def forward(
     if checks_contents:
         check_spec_contents(call.problem, spec)
     if copies:
-        q, k, v = make_readable(q), make_readable(k), make_readable(v)
+        q, k, v = (make_readable(x) if label in copies else x for label, x in zip("qkv", (q, k, v), strict=True))
     if training or forward_mode():
         return apply_attention(call, q, k, v, *spec.arrays)
     return call.forward(q, k, v, spec.arrays)
@@ -76,7 +76,7 @@ def backward(
     if (call := _backward_calls.get((key, wanted))) is None:
         check_inputs(spec, q, k, v)
         problem = Described.of(key).problem(lse=True)
-        facts = Facts(False, True, reads_contents(problem), differentiated(problem, wanted))
+        facts = Facts((), True, reads_contents(problem), differentiated(problem, wanted))
         call = _backward_calls.add((key, wanted), Call(key, NotImplemented, facts, problem))
     residuals = {label: x for label, x in zip(RESIDUALS, tensors[3:], strict=True) if x is not None or label != "dlse"}
     check_tensors(residuals, q.device)

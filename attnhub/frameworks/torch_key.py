@@ -13,6 +13,7 @@ from attnhub.frameworks.torch_arrays import Signature, check_tensors, device_of,
 from attnhub.frameworks.torch_private import deterministic
 from attnhub.spec.check import Context, check
 from attnhub.spec.folding import fold
+from attnhub.spec.layouts import is_paged
 from attnhub.spec.problem import ArrayInfo, Problem
 from attnhub.spec.record import rebuild
 from attnhub.spec.sharding import Factors
@@ -96,11 +97,13 @@ class Described(NamedTuple):
 
     @property
     def copied(self) -> tuple[str, ...]:
-        return tuple(name for name, x in zip("qkv", (self.q, self.k, self.v), strict=True) if not x.readable)
+        names = "q" if is_paged(self.spec) else "qkv"
+        return tuple(name for name, x in zip(names, (self.q, self.k, self.v), strict=False) if not x.readable)
 
     def problem(self, *, lse: bool) -> Problem:
         context = Context("torch", device_of(self.q.device), lse, self.deterministic, self.tf32, self.batch)
-        q, k, v = (x.info_when_readable for x in (self.q, self.k, self.v))
+        q = self.q.info_when_readable
+        k, v = (x.info if is_paged(self.spec) else x.info_when_readable for x in (self.k, self.v))
         arrays = [x.info for x in self.arrays]
         if self.origin is None:
             return check(rebuild(self.spec, arrays), q, k, v, arrays, context)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.amp.autocast_mode import is_autocast_available
 
 from attnhub.dispatch.trial import Operands, Timer
+from attnhub.spec.arguments import FP8
 from attnhub.spec.problem import ArrayInfo
 
 _FLUSHES = (2, 8, 32)  # each keeps an H100 busy for about 90 us
@@ -35,14 +36,15 @@ class TorchRig:
             yield
 
     def normal(self, info: ArrayInfo, deviation: float) -> Tensor:
-        empty = torch.empty(info.shape, dtype=getattr(torch, info.dtype), device=self._device)
-        return empty.normal_(0, deviation, generator=self._generator)
+        dtype = getattr(torch, info.dtype)
+        empty = torch.empty(info.shape, dtype=torch.float16 if info.dtype == FP8 else dtype, device=self._device)
+        return empty.normal_(0, deviation, generator=self._generator).to(dtype)
 
     def own(self, array: Tensor) -> Tensor:
         return array.detach().clone(memory_format=torch.contiguous_format)
 
     def widen(self, array: Tensor) -> Tensor:
-        return array.to(torch.promote_types(array.dtype, torch.float32))
+        return array if array.dtype is torch.float64 else array.float()
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function

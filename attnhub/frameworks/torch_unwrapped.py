@@ -84,8 +84,8 @@ def _unwrapped(
 
     p, depth, axes = example(site, inputs), site.depth, tuple(inputs[0].shape[: site.depth])
     leading = tuple(tuple(x.shape[:depth]) for x in inputs[3:])
-    if p.layout == "packed" or (p.slots.sinks is not None and math.prod(leading[p.slots.sinks]) > 1):
-        # Kernels take one set of sinks, and packed copies would need their offsets rewritten.
+    if p.layout == "packed" or p.pages or (p.slots.sinks is not None and math.prod(leading[p.slots.sinks]) > 1):
+        # Kernels take one set of sinks, and packed or paged copies would need their offsets or tables rewritten.
         each = [
             _unwrapped(
                 run,

@@ -16,6 +16,7 @@ MAX_POSITION = 2**30
 INDEX_DTYPES = ("int32", "int64")
 INTEGER_DTYPES = ("int8", "uint8", "int16", *INDEX_DTYPES)
 FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
+FP8, FP8_LARGEST = "float8_e4m3fn", 448.0
 
 
 def array(name: str, value: Array) -> Array:

@@ -8,21 +8,16 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from attnhub.errors import SpecError
-from attnhub.spec import dropout, expr, sequences
-from attnhub.spec.arguments import FLOAT_DTYPES
+from attnhub.spec import dropout, expr, scales, sequences
+from attnhub.spec.arguments import FLOAT_DTYPES, FP8
 from attnhub.spec.data import Data, Sizes, Slot
-from attnhub.spec.layouts import Packed
 from attnhub.spec.lowering import MaskLowering
 from attnhub.spec.positions import Positions
-from attnhub.spec.problem import ArrayInfo, Device, Feature, Problem, Slots
+from attnhub.spec.problem import ArrayInfo, Device, Feature, Problem, Slots, pools_readable
 from attnhub.spec.scoring import fit_scale, lower_score
+from attnhub.spec.sizes import sizes_of
 from attnhub.spec.spec import Spec
-from attnhub.spec.symbolic import typical
 from attnhub.spec.windows import as_window
-
-MAX_HEAD_SIZE = 1024
-MAX_TOKENS = 2**30
-MAX_SEQUENCES = 2**24
 
 
 class Context(NamedTuple):
@@ -45,15 +40,11 @@ def check(
     layout: dict[str, Any] = (
         {"order": given["layout"]} if isinstance(given["layout"], str) else given["layout"].fields()
     )
-    if isinstance(given["layout"], Packed):
-        offsets = arrays[layout["cu_seqlens"].position].shape
-        if len(offsets) != 1 or offsets[0] == 0:
-            raise SpecError(f"cu_seqlens has shape {list(offsets)}. Use [b + 1]: each sequence's start, then the end.")
-        sizes = sizes_of("packed", q, k, v, offsets[0] - 1)
-    else:
-        sizes = sizes_of(layout["order"], q, k, v)
-        sizes = sizes._replace(batch=sizes.batch if context.batch is None else context.batch)
-    _check_dtypes(q, k, v)
+    sizes = _sizes(layout, q, k, v, arrays)
+    sizes = sizes._replace(batch=sizes.batch if context.batch is None else context.batch)
+    usual_dtype = _out_dtype(q, k, v)
+    if sizes.pages and (given["align"], given["q_offset"], given["kv_offset"]) == (None, None, None):
+        given["align"] = "end"
 
     data = Data(sizes, arrays)
     slots = sequences.resolve(layout, data) | {"sinks": given["sinks"], "bias": given["bias"]}
@@ -69,6 +60,7 @@ def check(
     score = lower_score(given["score"], given["bias"], data, at)
     scored = (*(given["score"].arrays if given["score"] else ()), given["bias"])
     dropping = given["dropout"] and dropout.lower(given["dropout"], data, at.p_if_stated, at.r)
+    scaling = given["scales"] and scales.lower(given["scales"], data)
     at.require_32_bits()
     conditions = () if mask is expr.TRUE and score is None and dropping is None else tuple(data.conditions)
     for condition in conditions:
@@ -76,7 +68,7 @@ def check(
     window = None if mask is expr.TRUE else as_window(given["mask"])
     scale = 1 / math.sqrt(sizes.d) if given["scale"] is None else given["scale"]
     scale, softcap = fit_scale(scale, given["softcap"], q.dtype)
-    out_dtype = given["out_dtype"] or q.dtype
+    out_dtype = given["out_dtype"] or usual_dtype
     if out_dtype == "float64" and not context.has_float64:
         out_dtype = "float32"
 
@@ -94,9 +86,14 @@ def check(
         "score": given["score"] is not None,
         "bias": given["bias"] is not None,
         "dropout": dropping is not None,
-        "out_dtype": out_dtype != q.dtype,
+        "out_dtype": out_dtype != usual_dtype,
         "lse": context.lse,
         "deterministic": given["deterministic"] or context.deterministic,
+        "paged": sizes.pages is not None,
+        "strided_pages": sizes.pages is not None and not pools_readable(context.device, k, v),
+        "scales": scaling is not None,
+        "fp8_cache": k.dtype != q.dtype,
+        "fp8_out": out_dtype == FP8,
     }
     return Problem(
         framework=context.framework,
@@ -121,6 +118,7 @@ def check(
         numbers=tuple(data.numbers),
         slots=Slots(**{name: None if slot is None else slot.position for name, slot in slots.items()}),
         features=frozenset(at.features | {feature for feature, used in uses.items() if used}),
+        scales=scaling,
         conditions=conditions,
         differentiable=tuple(slot.position for slot in scored if slot and arrays[slot.position].dtype in FLOAT_DTYPES),
     )
@@ -163,40 +161,26 @@ def differentiated(problem: Problem, wanted: Sequence[bool]) -> tuple[int, ...]:
     return tuple(slots)
 
 
-def sizes_of(layout: str, q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, packed_sequences: int = 0) -> Sizes:
-    axes = "shd" if layout == "packed" else layout
-    words = {"b": "batch", "s": "tokens", "h": "heads", "d": "head size"}
-    for name, info in zip("qkv", (q, k, v), strict=True):
-        if len(info.shape) != len(axes):
-            wanted = ", ".join(words[axis] for axis in axes)
-            raise SpecError(f"{name} has shape {list(info.shape)}, but the {layout} layout needs [{wanted}].")
-    of_q, of_k, of_v = ({"b": packed_sequences} | dict(zip(axes, x.shape, strict=True)) for x in (q, k, v))
-    shown = [list(typical(x.shape)) for x in (q, k, v)]
-    shapes = f"q is {shown[0]}, k is {shown[1]} and v is {shown[2]}, read as {layout}"
-    for first, second, names, shared in ((of_q, of_k, "q and k", "bd"), (of_k, of_v, "k and v", "bsh")):
-        for axis in shared:
-            if first[axis] != second[axis]:
-                raise SpecError(f"{names} must agree in {words[axis]}, got {first[axis]} and {second[axis]}: {shapes}.")
-    sizes = Sizes(layout, (of_q["b"],), of_q["b"], of_q["s"], of_k["s"], of_q["h"], of_k["h"], of_q["d"], of_v["d"])
-    if 0 in (sizes.hq, sizes.hk):
-        raise SpecError(f"q and k need at least one head each: {shapes}.")
-    if sizes.hq % sizes.hk:
-        fits = ", ".join(str(count) for count in range(1, min(sizes.hq, 256) + 1) if sizes.hq % count == 0)
-        raise SpecError(
-            f"k has {sizes.hk} heads, which does not divide q's {sizes.hq}. Use {fits} key heads: {shapes}."
-        )
-    for name, size in (("q", sizes.d), ("v", sizes.d_v)):
-        if not 1 <= size <= MAX_HEAD_SIZE:
-            raise SpecError(f"{name} has head size {size}. It must lie in [1, {MAX_HEAD_SIZE}]: {shapes}.")
-    if sizes.b > MAX_SEQUENCES:
-        raise SpecError(f"The call has {sizes.b} sequences; the limit is 2^24.")
-    if (tokens := max(sizes.sq, sizes.sk) * (1 if layout == "packed" else sizes.b)) > MAX_TOKENS:
-        raise SpecError(f"The call has {tokens} tokens; the limit is 2^30.")
-    return sizes
+def _sizes(layout: dict[str, Any], q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, arrays: Sequence[ArrayInfo]) -> Sizes:
+    paging = None
+    if "page_table" in layout:
+        table = arrays[layout["page_table"].position].shape
+        if len(table) != 2:
+            raise SpecError(f"page_table has shape {list(table)}. Use [b, pages]: each sequence's pages, in order.")
+        paging = layout["order"], table[1]
+    if layout.get("cu_seqlens") is None:
+        return sizes_of(layout["order"], q, k, v, paging=paging)
+    offsets = arrays[layout["cu_seqlens"].position].shape
+    if len(offsets) != 1 or offsets[0] == 0:
+        raise SpecError(f"cu_seqlens has shape {list(offsets)}. Use [b + 1]: each sequence's start, then the end.")
+    return sizes_of("packed", q, k, v, offsets[0] - 1, paging)
 
 
-def _check_dtypes(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo) -> None:
-    if not q.dtype == k.dtype == v.dtype:
-        raise SpecError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}.")
-    if q.dtype not in FLOAT_DTYPES:
-        raise SpecError(f"q, k and v have dtype {q.dtype}. Use {' or '.join(FLOAT_DTYPES)}.")
+def _out_dtype(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo) -> str:
+    """The default one."""
+    if k.dtype != v.dtype or (q.dtype != k.dtype and (k.dtype != FP8 or q.dtype not in ("float16", "bfloat16"))):
+        cache = f" Only a 16-bit q may differ, over k and v of {FP8}." * ("float8" in k.dtype + v.dtype + q.dtype)
+        raise SpecError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}.{cache}")
+    if q.dtype not in (*FLOAT_DTYPES, FP8):
+        raise SpecError(f"q, k and v have dtype {q.dtype}. Use {' or '.join((*FLOAT_DTYPES, FP8))}.")
+    return "bfloat16" if q.dtype == FP8 else q.dtype

@@ -11,7 +11,7 @@ from attnhub.errors import SpecError
 from attnhub.spec import expr
 from attnhub.spec.arguments import INDEX_DTYPES, MAX_POSITION, dtype_kind
 from attnhub.spec.expr import Expr
-from attnhub.spec.problem import ArrayInfo, Condition
+from attnhub.spec.problem import ArrayInfo, Condition, Pages
 
 
 class Slot(NamedTuple):
@@ -30,6 +30,7 @@ class Sizes(NamedTuple):
     hk: int
     d: int
     d_v: int
+    pages: Pages | None = None
 
 
 class Data:
@@ -110,6 +111,11 @@ class Data:
             for n, size in enumerate(leading)
         ]
 
+    def head_among(self, count: int) -> Expr:
+        """The index of an axis that has one entry, or one for each query head, or for each key head."""
+        hq, hk = self.sizes.hq, self.sizes.hk
+        return expr.ZERO if count == 1 else expr.h if count == hq else expr.h // (hq // hk)
+
     def _positive(self, value: int) -> Expr:
         return expr.maximum(self.number(value), 1)
 
@@ -168,7 +174,7 @@ class Data:
     def per_token(self, name: str, slot: Slot, dtypes: Sequence[str], *, keys: bool) -> Expr:
         """An array with an entry for each query, or each key."""
         tokens, start, index = (self.sizes.sk, expr.kv_start, expr.j) if keys else (self.sizes.sq, expr.q_start, expr.i)
-        if self.sizes.layout == "packed":
+        if self.sizes.layout == "packed" and not (keys and self.sizes.pages):
             self.check(name, slot, dtypes, {"[total_k]" if keys else "[total]": (tokens,)})
             return self.load(slot, start + index)
         s = "sk" if keys else "sq"

@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from attnhub.spec import expr, sequences
-from attnhub.spec.check import sizes_of
 from attnhub.spec.data import Data, Slot
 from attnhub.spec.expr import Expr
-from attnhub.spec.problem import ArrayInfo, Feature, Problem, Slots
+from attnhub.spec.problem import ArrayInfo, Feature, Problem, Scaling, Slots
+from attnhub.spec.sizes import sizes_of
 
 Shape = tuple[int, ...]
 
@@ -19,8 +19,11 @@ class Derivation:
 
     def __init__(self, old: Problem, qkv: Sequence[Shape], batch: Shape, arrays: Sequence[ArrayInfo]) -> None:
         self._old = old
-        self._q, self._k, self._v = (ArrayInfo.contiguous(shape, old.dtype).canonical() for shape in qkv)
-        sizes = sizes_of(old.layout, self._q, self._k, self._v, batch[0] if batch else 1)
+        dtypes = old.q.dtype, old.k.dtype, old.v.dtype
+        self._q, self._k, self._v = (info.canonical() for info in map(ArrayInfo.contiguous, qkv, dtypes))
+        table = old.slots.page_table
+        paging = None if old.pages is None or table is None else (old.pages.order, arrays[table].shape[1])
+        sizes = sizes_of(old.layout, self._q, self._k, self._v, batch[0] if batch else 1, paging)
         self.data = Data(sizes._replace(batch=batch), [info.canonical() for info in arrays])
         self.data.numbers += old.numbers
         self.data.names[: len(old.arrays)] = old.array_names
@@ -62,6 +65,7 @@ class Derivation:
             mask=mask,
             score=score,
             dropout=dropout,
+            scales=old.scales and Scaling(*map(new, old.scales)),
             conditions=conditions,
             arrays=data.arrays,
             array_names=tuple(data.names),

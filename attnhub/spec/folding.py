@@ -11,13 +11,13 @@ from attnhub.spec.expr import Expr
 from attnhub.spec.problem import ArrayInfo, Problem
 
 
-def fold(p: Problem, axes: Shape, leading: Sequence[Shape]) -> Problem:
+def fold(p: Problem, axes: Shape, leading: Sequence[Shape], pools: int = 1) -> Problem:
     """The call whose batch holds all the copies along `axes`, or under Packed whose tokens do.
 
     `leading` has each of the spec's arrays' sizes along `axes`, with 1 where copies share it. An array becomes the new
     problem's by a reshape, except for these:
 
-    - Dense lengths are spelled out for every copy.
+    - Dense lengths and page tables are spelled out for every copy. Under Paged, so many `pools` become one.
     - Under Packed each copy gains a last, empty sequence, which owns the tokens up to the next copy's first. The
       offsets are new, and each distinct side gets an array of lengths, after all other arrays.
     - Sinks that differ between copies are left out, since kernels take one set. The caller applies them.
@@ -31,8 +31,8 @@ def fold(p: Problem, axes: Shape, leading: Sequence[Shape]) -> Problem:
         slots = slots._replace(sinks=None)
     if packed:
         for slot in {slots.cu_seqlens, slots.cu_seqlens_k}:
-            assert slot is not None
-            arrays[slot] = ArrayInfo.contiguous((copies * each + 1,), "int32")
+            if slot is not None:
+                arrays[slot] = ArrayInfo.contiguous((copies * each + 1,), "int32")
         shared = (slots.cu_seqlens, slots.lengths) == (slots.cu_seqlens_k, slots.kv_lengths)
         arrays += [ArrayInfo.contiguous((copies * each,), "int32")] * (1 if shared else 2)
         slots = slots._replace(lengths=len(p.arrays), kv_lengths=len(arrays) - 1)
@@ -40,8 +40,11 @@ def fold(p: Problem, axes: Shape, leading: Sequence[Shape]) -> Problem:
         for slot in {slots.lengths, slots.kv_lengths}:
             if slot is not None:
                 arrays[slot] = ArrayInfo.contiguous((copies * each,), arrays[slot].dtype)
+    if slots.page_table is not None:
+        arrays[slots.page_table] = ArrayInfo.contiguous((copies * each, p.arrays[slots.page_table].shape[1]), "int32")
 
-    qkv = [(copies * x.shape[0], *x.shape[1:]) for x in (p.q, p.k, p.v)]
+    counts = (copies, pools, pools) if p.pages else (copies,) * 3
+    qkv = [(count * x.shape[0], *x.shape[1:]) for count, x in zip(counts, (p.q, p.k, p.v), strict=True)]
     new = Derivation(p, qkv, (copies * each,) if packed else (*axes, *p.batch), arrays)
     copy = new.quotient(expr.b, each)
     places = [new.quotient(copy, math.prod(axes[n + 1 :])) for n in range(len(axes))]
@@ -49,6 +52,7 @@ def fold(p: Problem, axes: Shape, leading: Sequence[Shape]) -> Problem:
     own = {expr.b: expr.b % new.data.divisor(each) if each > 1 else expr.ZERO}
     if packed:
         own[expr.q_start] = expr.q_start - copy * new.data.number(p.sq)
+    if packed and not p.pages:
         own[expr.kv_start] = expr.kv_start - copy * new.data.number(p.sk)
 
     def change(part: Expr, args: list[Expr]) -> Expr | None:

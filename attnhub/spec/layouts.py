@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 from attnhub.spec import arguments
-from attnhub.spec.record import Array, Field, Record
+from attnhub.spec.record import Array, Field, Key, Record
 
 ORDERS = ("bshd", "bhsd")
 
@@ -56,6 +58,48 @@ class Packed(Record):
         )
 
 
-def is_bhsd(layout: str | Dense | Packed) -> bool:
-    """Whether heads come ahead of tokens, as they do in lse."""
-    return layout.order == "bhsd" if isinstance(layout, Dense) else isinstance(layout, str) and layout == "bhsd"
+class Paged(Record):
+    """A cache: k and v are pools, `[pages, page_size, hk, d]` ("bshd") or `[pages, hk, page_size, d]` ("bhsd").
+
+    Key j of sequence n is token `j % page_size` of page `page_table[n, j // page_size]`, and `kv_lengths`, `[b]`,
+    counts each sequence's keys. q is as under `Dense` with this order, or as under `Packed` if `cu_seqlens` is given.
+    `lengths`, `[b]`, counts the valid queries. By default they stand at the end of their sequences.
+    """
+
+    __slots__ = ()
+    page_table = Field[Array]()
+    kv_lengths = Field[Array]()
+    cu_seqlens = Field[Array | None]()
+    lengths = Field[Array | None]()
+    order = Field[str]()
+
+    def __init__(
+        self,
+        page_table: Array,
+        kv_lengths: Array,
+        cu_seqlens: Array | None = None,
+        lengths: Array | None = None,
+        order: str = "bshd",
+    ) -> None:
+        self._pack(
+            arguments.array("page_table", page_table),
+            arguments.array("kv_lengths", kv_lengths),
+            arguments.optional_array("cu_seqlens", cu_seqlens),
+            arguments.optional_array("lengths", lengths),
+            arguments.choice("order", order, ORDERS),
+        )
+
+
+Layout: TypeAlias = str | Dense | Packed | Paged
+
+
+def is_bhsd(layout: Layout) -> bool:
+    """Whether q's heads come ahead of its tokens, as they do in lse."""
+    if isinstance(layout, Dense) or (isinstance(layout, Paged) and layout.cu_seqlens is None):
+        return layout.order == "bhsd"
+    return isinstance(layout, str) and layout == "bhsd"
+
+
+def is_paged(spec_key: Key) -> bool:
+    """In a Spec's key, the layout is a name, or a key that starts with its class."""
+    return spec_key[1][0] is Paged

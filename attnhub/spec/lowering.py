@@ -76,6 +76,8 @@ class MaskLowering:
 
     def segments(self, ids: Slot, kv_ids: Slot | None) -> Expr:
         data = self._data
+        if kv_ids is None and data.sizes.pages:
+            raise SpecError("segments needs kv_ids under Paged.")
         if kv_ids is None and data.sizes.sq != data.sizes.sk:
             raise SpecError(f"segments needs kv_ids, since sq is {data.sizes.sq} and sk is {data.sizes.sk}.")
         return expr.equal(
@@ -89,10 +91,11 @@ class MaskLowering:
 
     def compressed(self, block: Integer | None, stride: Integer | None) -> Expr:
         data, sizes = self._data, self._data.sizes
-        if sizes.sq < sizes.sk and (block is None or self._at.offsets["q_offset"] is None):
+        if (sizes.pages or sizes.sq < sizes.sk) and (block is None or self._at.offsets["q_offset"] is None):
+            when = "under Paged" if sizes.pages else f"when there are fewer queries ({sizes.sq}) than keys ({sizes.sk})"
             raise SpecError(
-                f"compressed needs its block and the spec's q_offset when there are fewer queries ({sizes.sq}) than "
-                f"keys ({sizes.sk}): the shapes do not tell the ratio, or where the queries stand."
+                f"compressed needs its block and the spec's q_offset {when}: the shapes do not tell the ratio, or "
+                "where the queries stand."
             )
         step = block if stride is None else stride
         ratio = expr.q_len // expr.maximum(expr.kv_len, 1)
@@ -132,7 +135,7 @@ class MaskLowering:
         fills = (p, r) == (expr.i, expr.j) and data.sizes.sq == data.sizes.sk == math.prod(sizes)
         grid = (
             Grid(sizes, radii, tuple(queries), tuple(keys), in_row_order)
-            if fills and data.sizes.layout != "packed"
+            if fills and data.sizes.layout != "packed" and not data.sizes.pages
             else None
         )
         self._hints.append(
@@ -155,7 +158,7 @@ class MaskLowering:
             )
         indices = data.per_batch(name, keep, ("bool",), trailing)
         if len(shape) != 2:
-            indices.append(expr.ZERO if shape[-3] == 1 else expr.h if shape[-3] == sizes.hq else self._key_head)
+            indices.append(data.head_among(shape[-3]))
         return data.load(keep, *indices, expr.i // data.divisor(q_size), expr.j // data.divisor(kv_size))
 
     def selected(self, indices: Slot, block: int) -> Expr:
@@ -164,14 +167,14 @@ class MaskLowering:
         count = shape[-1] if shape else 1
         if sizes.layout == "packed":
             data.check(name, indices, INTEGER_DTYPES, {"[hk, total, n]": (sizes.hk, sizes.sq, count)})
-            row = [self._key_head, expr.q_start + expr.i]
+            row = [data.head_among(sizes.hk), expr.q_start + expr.i]
         else:
             if len(shape) == 3 and sizes.batch:
                 data.check(name, indices, INTEGER_DTYPES, {"[b, hk, sq, n]": (sizes.b, sizes.hk, sizes.sq, count)})
             leading = data.per_batch(
                 name, indices, INTEGER_DTYPES, {"hk": (sizes.hk, 1), "sq": (sizes.sq,), "n": (count,)}
             )
-            row = [*leading, expr.ZERO if shape[-3] == 1 else self._key_head, expr.i]
+            row = [*leading, data.head_among(shape[-3]), expr.i]
         key_block = expr.j // data.divisor(block)
         listed = (data.load(indices, *row, expr.lift(n)) for n in range(count))
         keep = functools.reduce(operator.or_, (expr.equal(entry, key_block) for entry in listed), expr.FALSE)
@@ -183,8 +186,3 @@ class MaskLowering:
 
     def custom(self, graph: Expr, *inputs: float | Slot) -> Expr:
         return bind("the custom mask", graph, inputs, self._data, self._at)
-
-    @property
-    def _key_head(self) -> Expr:
-        sizes = self._data.sizes
-        return expr.h if sizes.hq == sizes.hk else expr.h // (sizes.hq // sizes.hk)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 from attnhub.spec import expr
+from attnhub.spec.arguments import FP8
 from attnhub.spec.expr import Expr
 from attnhub.spec.ranges import key_ranges
 from attnhub.spec.symbolic import typical
@@ -33,15 +34,22 @@ Feature: TypeAlias = Literal[
     "scattered_gradients",  # and holds more than a bias with an entry for each (i, j)
     "softcap",
     "sinks",
-    "out_dtype",  # other than q's
+    "out_dtype",  # other than q's, or for an fp8 q other than bfloat16
     "lse",  # the forward pass must return lse, for the caller or for the backward pass
     "lse_gradient",  # the backward pass may be given dlse
     "deterministic",
+    "paged",  # the Paged layout, which has "lengths" too, and "packed" if its queries are
+    "strided_pages",  # and a pool that does not keep `Problem`'s promise of strides and alignment
+    "scales",
+    "fp8_cache",  # k and v are fp8 under a 16-bit q
+    "fp8_out",  # which saturates
 ]
-FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
+# These have no backward pass, and nor has an fp8 q.
+INFERENCE_FEATURES: frozenset[Feature] = frozenset({"paged", "strided_pages", "scales", "fp8_cache", "fp8_out"})
+FEATURES: frozenset[Feature] = frozenset(get_args(Feature)) - INFERENCE_FEATURES
 
 ITEM_SIZES = {"bool": 1, "int8": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8}
-ITEM_SIZES |= {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+ITEM_SIZES |= {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, FP8: 1}
 
 
 class ArrayInfo(NamedTuple):
@@ -61,6 +69,18 @@ class ArrayInfo(NamedTuple):
         strides = tuple(0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True))
         return self._replace(strides=strides)
 
+    def readable(self, *, on_gpu: bool) -> bool:
+        """Whether q, k, v or dout keeps the promise that `Problem` makes of strides and alignment."""
+        if 0 in self.shape or not self.shape:
+            return True
+        if self.strides[-1] != 1 and self.shape[-1] != 1:
+            return False
+        if not on_gpu:
+            return True
+        unit = math.gcd(self.shape[-1], 16 // ITEM_SIZES.get(self.dtype, 1))
+        strides = (stride for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size > 1)
+        return self.aligned and all(stride % unit == 0 for stride in strides)
+
 
 class Device(NamedTuple):
     platform: str  # "cpu", "cuda", "rocm", "mps", "tpu", ...
@@ -68,6 +88,10 @@ class Device(NamedTuple):
     arch: str = ""  # "sm90", "gfx942", ...
     cores: int = 1  # multiprocessors
     ordinal: int = 0
+
+
+def pools_readable(device: Device, *pools: ArrayInfo) -> bool:
+    return all(pool.readable(on_gpu=device.platform in ("cuda", "rocm")) for pool in pools)
 
 
 class Sequences(NamedTuple):
@@ -97,6 +121,26 @@ class Slots(NamedTuple):
     kv_lengths: int | None
     sinks: int | None
     bias: int | None
+    page_table: int | None
+
+
+class Pages(NamedTuple):
+    """k and v are pools of `total` pages, of `size` tokens each, stored in `order` with the pages in place of b.
+
+    Only the table's entries for `keys_in_use` may be followed. A sequence with one of those outside the pool must come
+    out NaN, which `Sequences.faulty` does not include.
+    """
+
+    order: str
+    total: int
+    size: int
+
+
+class Scaling(NamedTuple):
+    """Floats of any sign, which read b and h. Either may be `expr.ONE`."""
+
+    products: Expr  # multiplies q . k, as `Problem.scale` does
+    out: Expr
 
 
 class Grid(NamedTuple):
@@ -120,16 +164,17 @@ class Problem:
 
     q, k, v and dout reach a backend with the strides given here. The last is always 1, and on a GPU the data starts on
     a multiple of 16 bytes and every other stride is a multiple of gcd(head size, 16 bytes). An axis of size 1 has
-    stride 0. The spec's arrays have any strides; out, lse and dlse are contiguous in the backward pass.
+    stride 0. The spec's arrays have any strides, as do "strided_pages". In the backward pass, out, lse and dlse are
+    contiguous.
     """
 
     framework: str  # "torch" or "jax"
     device: Device
-    layout: str  # "bshd", "bhsd" or "packed"
+    layout: str  # "bshd", "bhsd" or "packed". Under Paged, that of q alone
     batch: tuple[int, ...]  # the leading axes that the caller gave, which q, k and v have lost by now
     b: int
     sq: int  # under Packed, sq and sk count the tokens of all sequences
-    sk: int
+    sk: int  # under Paged, the keys that a row of the table has room for
     hq: int
     hk: int
     d: int
@@ -153,6 +198,8 @@ class Problem:
     numbers: tuple[int | float, ...]
     slots: Slots
     features: frozenset[Feature]
+    pages: Pages | None = None
+    scales: Scaling | None = None
     conditions: tuple[Condition, ...] = ()
     differentiable: tuple[int, ...] = ()  # the slots of the score's float arrays, read or not, then of the bias
     dout: ArrayInfo | None = None  # set for the backward pass
@@ -165,11 +212,22 @@ class Problem:
     def with_strides(self, q: ArrayInfo, k: ArrayInfo, v: ArrayInfo, arrays: Sequence[ArrayInfo]) -> Problem:
         """The same call on arrays that are stored another way."""
         stored = tuple(array.canonical() for array in arrays)
-        return dataclasses.replace(self, q=q.canonical(), k=k.canonical(), v=v.canonical(), arrays=stored)
+        features = self.features - {"strided_pages"}
+        if self.pages and not pools_readable(self.device, k, v):
+            features |= {"strided_pages"}
+        return dataclasses.replace(
+            self, q=q.canonical(), k=k.canonical(), v=v.canonical(), arrays=stored, features=features
+        )
 
     @property
     def which(self) -> Pass:
         return "forward" if self.dout is None else "backward"
+
+    @property
+    def without_gradients(self) -> str:
+        """What the call uses that has no backward pass, in words; empty if nothing."""
+        uses = {"Paged": self.pages, "scales": self.scales, "fp8": FP8 in (self.k.dtype, self.out_dtype)}
+        return " or ".join(name for name, used in uses.items() if used)
 
     @property
     def group(self) -> int:
@@ -192,7 +250,10 @@ class Problem:
     def typical_lengths(self) -> tuple[int, int]:
         """The mean sequence's queries and keys, as far as shapes tell."""
         sequences = max(typical(self.b), 1) if self.layout == "packed" else 1
-        return max(typical(self.sq) // sequences, 1), max(typical(self.sk) // sequences, 1)
+        keys = typical(self.sk) // sequences
+        if self.pages is not None:
+            keys = min(typical(self.sk), typical(self.pages.total * self.pages.size) // max(typical(self.b), 1))
+        return max(typical(self.sq) // sequences, 1), max(keys, 1)
 
     @functools.cached_property
     def keys_per_query(self) -> float:
@@ -222,5 +283,9 @@ class Problem:
     @property
     def bytes_moved(self) -> int:
         """The bytes of the pass's large inputs and outputs."""
-        once = sum(math.prod(info.shape) * ITEM_SIZES[info.dtype] for info in (self.q, self.k, self.v, self.out))
-        return typical(once if self.which == "forward" else 2 * once)
+        q, k, v, out = (typical(math.prod(x.shape)) * ITEM_SIZES[x.dtype] for x in (self.q, self.k, self.v, self.out))
+        if self.pages is not None:  # Of the pools, only the keys in sight are read.
+            q_len, kv_len = self.typical_lengths
+            share = typical(self.b) * min(int(self.keys_per_query) + q_len, kv_len)
+            k, v = (x * share // max(typical(self.pages.total * self.pages.size), 1) for x in (k, v))
+        return (q + k + v + out) * (1 if self.which == "forward" else 2)

@@ -14,6 +14,7 @@ from attnhub.spec.arguments import INDEX_DTYPES
 from attnhub.spec.data import Data, Slot
 from attnhub.spec.expr import Expr
 from attnhub.spec.host import Host
+from attnhub.spec.pages import check_table
 from attnhub.spec.problem import Problem, Sequences
 
 
@@ -25,12 +26,16 @@ def resolve(layout: dict[str, Any], data: Data) -> dict[str, Slot | None]:
         if slot is not None:
             shape = {"[b + 1]": (sizes.b + 1,)} if name.startswith("cu") else {"[b]": (sizes.b,)}
             data.check(name, slot, INDEX_DTYPES, shape)
+    if sizes.pages is not None:
+        table = layout["page_table"]
+        data.check("page_table", table, INDEX_DTYPES, {"[b, pages]": (sizes.b, data.arrays[table.position].shape[1])})
+        return arrays | {"page_table": table}
     if sizes.sq == sizes.sk:
         arrays["cu_seqlens_k"] = arrays["cu_seqlens_k"] or arrays["cu_seqlens"]
         arrays["kv_lengths"] = arrays["kv_lengths"] or arrays["lengths"]
     if sizes.layout == "packed" and arrays["cu_seqlens_k"] is None:
         raise SpecError(f"cu_seqlens_k is required, since q holds {sizes.sq} tokens and k holds {sizes.sk}.")
-    return arrays
+    return arrays | {"page_table": None}
 
 
 def lower(arrays: dict[str, Slot | None], data: Data) -> Sequences:
@@ -58,7 +63,7 @@ def _side(offsets: Slot | None, lengths: Slot | None, tokens: int, data: Data) -
 
 
 def check_contents(problem: Problem, read: Callable[[int], Any]) -> None:
-    """Raises for an offset, length or size out of range. `read(slot)` is an array's `tolist()`: for a CPU only."""
+    """Raises for an offset, length, size or page out of range. `read(slot)` is an array's `tolist()`."""
     _check_conditions(problem, read)
     slots = problem.slots
     sides = ((slots.cu_seqlens, slots.lengths, problem.sq), (slots.cu_seqlens_k, slots.kv_lengths, problem.sk))
@@ -76,6 +81,7 @@ def check_contents(problem: Problem, read: Callable[[int], Any]) -> None:
                     raise SpecError(
                         f"{problem.array_names[lengths_slot]}[{n}] is {length}. It must lie in [0, {room}]."
                     )
+    check_table(problem, read)
 
 
 def _check_conditions(problem: Problem, read: Callable[[int], Any]) -> None:

@@ -30,14 +30,17 @@ class Factors:
         self.sizes = {"batch": outer, "inner_batch": p.b // outer, "key_heads": p.hk, "group": p.group}
         order = "shd" if p.layout == "packed" else p.layout
         self.q: Axes = tuple({"b": _B, "h": _H}.get(axis, ()) for axis in order)
-        self.k: Axes = tuple({"b": _B, "h": _H[:1]}.get(axis, ()) for axis in order)
+        k_order = order if p.pages is None else p.pages.order.replace("b", "n")  # Any sequence may own any page.
+        self.k: Axes = tuple({"b": _B, "h": _H[:1]}.get(axis, ()) for axis in k_order)
         self.lse: Axes = (_H, ()) if p.layout == "packed" else (_B, _H, ())
 
-        graphs = [*p.sequences, p.mask, p.score, p.dropout and p.dropout.keep]
+        graphs = [*p.sequences, p.mask, p.score, p.dropout and p.dropout.keep, *(p.scales or ())]
         reads: dict[tuple[int, int], set[Expr]] = defaultdict(set)
         for part in expr.walk(graph for graph in graphs if graph is not None):
             for axis, index in enumerate(part.args if part.op == "load" else ()):
                 reads[part.value, axis].add(index)
+        if p.slots.page_table is not None:
+            reads[p.slots.page_table, 0].add(expr.b)
         self.arrays: list[Axes] = []
         for slot, info in enumerate(p.arrays):
             axes: list[tuple[str, ...]] = []

@@ -7,18 +7,20 @@ from typing import Any
 from attnhub.errors import SpecError
 from attnhub.spec import arguments
 from attnhub.spec.dropout import Dropout
-from attnhub.spec.layouts import ORDERS, Dense, Packed
+from attnhub.spec.layouts import ORDERS, Dense, Layout, Packed, Paged
 from attnhub.spec.mask import Mask, Score
 from attnhub.spec.record import Array, Field, Record, brief
+from attnhub.spec.scales import Scales
 
 MAX_ARRAYS = 32
+_OUT_DTYPES = (*arguments.FLOAT_DTYPES, arguments.FP8)
 
 
 class Spec(Record):
     """Everything about an attention call but q, k and v. Immutable, and a pytree of its arrays in torch and JAX.
 
     Args:
-        layout: "bshd", "bhsd", a `Dense` or a `Packed`.
+        layout: "bshd", "bhsd", a `Dense`, a `Packed` or a `Paged`.
         mask: which keys a query sees, from `attnhub.masks`.
         align: "start" gives query i the position i, "end" the position i + (key length - query length).
         q_offset: in place of `align`, the first query's position: an integer, or an array, 0-d or `[b]`.
@@ -28,13 +30,14 @@ class Spec(Record):
         sinks: `[hq]` logits that join each row's softmax denominator.
         bias: floats added to the scores, `[sq, sk]` or of q's rank, that broadcast to `[b, hq, sq, sk]`.
         score: changes each score, ahead of the bias; from `attnhub.scores`.
-        out_dtype: q's by default.
+        scales: a `Scales`, for quantised inputs or outputs.
+        out_dtype: by default q's, or bfloat16 for an fp8 q. fp8 saturates.
         dropout: a `Dropout`.
         deterministic: the same bits on every run, gradients too.
     """
 
     __slots__ = ()
-    layout = Field[str | Dense | Packed]()
+    layout = Field[Layout]()
     mask = Field[Mask | None]()
     align = Field[str | None]()
     q_offset = Field[int | Array | None]()
@@ -44,6 +47,7 @@ class Spec(Record):
     sinks = Field[Array | None]()
     score = Field[Score | None]()
     bias = Field[Array | None]()
+    scales = Field[Scales | None]()
     out_dtype = Field[str | None]()
     dropout = Field[Dropout | None]()
     deterministic = Field[bool]()
@@ -51,7 +55,7 @@ class Spec(Record):
     def __init__(
         self,
         *,
-        layout: str | Dense | Packed = "bshd",
+        layout: Layout = "bshd",
         mask: Mask | None = None,
         align: str | None = None,
         q_offset: int | Array | None = None,
@@ -61,16 +65,19 @@ class Spec(Record):
         sinks: Array | None = None,
         bias: Array | None = None,
         score: Score | None = None,
+        scales: Scales | None = None,
         out_dtype: Any = None,
         dropout: Dropout | None = None,
         deterministic: bool = False,
     ) -> None:
-        if not isinstance(layout, (Dense, Packed)) and not (type(layout) is str and layout in ORDERS):
-            raise SpecError(f"layout must be 'bshd', 'bhsd', a Dense or a Packed, got {brief(layout)}.")
+        if not isinstance(layout, (Dense, Packed, Paged)) and not (type(layout) is str and layout in ORDERS):
+            raise SpecError(f"layout must be 'bshd', 'bhsd', a Dense, a Packed or a Paged, got {brief(layout)}.")
         if mask is not None and not isinstance(mask, Mask):
             raise SpecError(f"mask must be built with attnhub.masks, such as masks.causal(), got {brief(mask)}.")
         if score is not None and not isinstance(score, Score):
             raise SpecError(f"score must be built with attnhub.scores, such as scores.custom(fn), got {brief(score)}.")
+        if scales is not None and not isinstance(scales, Scales):
+            raise SpecError(f"scales must be an attnhub.Scales, such as Scales(k=0.5, v=0.25), got {brief(scales)}.")
         if dropout is not None and not isinstance(dropout, Dropout):
             raise SpecError(f"dropout must be an attnhub.Dropout, such as Dropout(0.1, seed), got {brief(dropout)}.")
         if align is not None:
@@ -80,7 +87,7 @@ class Spec(Record):
         if softcap is not None and (softcap := arguments.finite("softcap", softcap)) < 0:
             raise SpecError(f"softcap must be positive, or 0 or None for no cap, got {softcap}.")
         if out_dtype is not None:
-            out_dtype = arguments.choice("out_dtype", arguments.dtype_name(out_dtype), arguments.FLOAT_DTYPES)
+            out_dtype = arguments.choice("out_dtype", arguments.dtype_name(out_dtype), _OUT_DTYPES)
         if type(deterministic) is not bool:
             raise SpecError(f"deterministic must be True or False, got {brief(deterministic)}.")
         self._pack(
@@ -94,6 +101,7 @@ class Spec(Record):
             None if sinks is None else arguments.array("sinks", sinks),
             score,
             None if bias is None else arguments.array("bias", bias),
+            None if scales is None or scales.key[1:] == (None,) * 4 else scales,
             out_dtype,
             dropout if dropout is not None and dropout.key[1] else None,
             deterministic,

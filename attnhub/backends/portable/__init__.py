@@ -6,20 +6,35 @@ from collections.abc import Sequence
 from typing import Any
 
 from attnhub.backends.portable.ops import Ops
+from attnhub.backends.portable.paged import PagedPass
 from attnhub.backends.portable.passes import Passes
-from attnhub.plugin import FEATURES, Backend, Backward, Candidate, Capabilities, Forward, Problem, estimate, hookimpl
+from attnhub.plugin import (
+    FEATURES,
+    FP8,
+    INFERENCE_FEATURES,
+    Backend,
+    Backward,
+    Candidate,
+    Capabilities,
+    Forward,
+    Problem,
+    estimate,
+    hookimpl,
+)
 
 
 class Portable(Backend):
     name = "portable"
     api_version = 1
-    capabilities = (Capabilities(dtypes={"float16", "bfloat16", "float32", "float64"}, features=FEATURES),)
+    capabilities = (
+        Capabilities(dtypes={FP8, "float16", "bfloat16", "float32", "float64"}, features=FEATURES | INFERENCE_FEATURES),
+    )
 
     def candidates(self, problem: Problem) -> Sequence[Candidate]:
         return [Candidate(None, estimate(problem, efficiency=0.3 if problem.device.platform == "cpu" else 0.02))]
 
     def forward(self, problem: Problem, config: Any) -> Forward:
-        return Passes(problem, _ops(problem)).forward
+        return (PagedPass if problem.pages else Passes)(problem, _ops(problem)).forward
 
     def backward(self, problem: Problem, config: Any) -> Backward:
         return Passes(problem, _ops(problem)).backward

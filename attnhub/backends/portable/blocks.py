@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from attnhub.backends.portable.entries import Entries
-from attnhub.backends.portable.ops import Block, Ops, Span, State
+from attnhub.backends.portable.ops import Block, Ops, Reader, Span, State
 from attnhub.backends.portable.schedule import Schedule
 from attnhub.backends.portable.tiling import Tiling
 from attnhub.backends.portable.visibility import Visibility
@@ -36,8 +36,8 @@ class Blocks:
     def over_keys(
         self,
         rows: Block,
-        k: Array,
-        v: Array,
+        k: Reader,
+        v: Reader,
         step: Callable[[Block, Array, Array, Array | None, State], State],
         state: State,
     ) -> State:
@@ -48,7 +48,7 @@ class Blocks:
 
         def visit(span: Span, state: State, keep: Array | None = None) -> State:
             columns = rows._replace(tokens=span)
-            k_tile, v_tile = (ops.cast(ops.read(x, columns), problem.lse.dtype) for x in (k, v))
+            k_tile, v_tile = (ops.cast(read(columns), problem.lse.dtype) for read in (k, v))
             if keep is not None and problem.sequences.faulty is not expr.FALSE:
                 # Storage outside every sequence may hold NaN, which a weight of 0 would not hide.
                 valid = ops.read(self.seen.keys.valid, columns)

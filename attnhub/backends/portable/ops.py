@@ -26,6 +26,7 @@ class Block(NamedTuple):
 
 
 Spans: TypeAlias = Sequence[Span | None]  # of an array's leading axes, such as a Block
+Reader: TypeAlias = Callable[[Block], Array]  # of k or v
 
 
 class Axis(NamedTuple):

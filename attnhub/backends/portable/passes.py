@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from attnhub.backends.portable.blocks import Blocks
-from attnhub.backends.portable.ops import Axis, Block, Ops
+from attnhub.backends.portable.ops import Axis, Block, Ops, Reader
 from attnhub.backends.portable.schedule import schedule_from_shapes
 from attnhub.backends.portable.scoring import Scoring
 from attnhub.backends.portable.tiling import choose_tiling
-from attnhub.plugin import Array, Gradients, Problem
+from attnhub.plugin import FP8, FP8_LARGEST, Array, Gradients, Problem
 
 
 class Softmax(NamedTuple):
@@ -33,20 +34,25 @@ class Passes:
         self._schedule = None if host is None else schedule_from_shapes(problem, host, self._tiling)
 
     def forward(self, q: Array, k: Array, v: Array, arrays: Sequence[Array]) -> tuple[Array, Array]:
-        problem, ops, (_, queries, keys) = self._problem, self._ops, self._tiling
+        return self.forward_from(q, self._reader(k), self._reader(v), arrays)
+
+    def forward_from(self, q: Array, k: Reader, v: Reader, arrays: Sequence[Array]) -> tuple[Array, Array]:
+        problem, ops, queries = self._problem, self._ops, self._tiling.queries
         out = ops.full(problem.out.shape, 0, problem.out_dtype)
         lse = ops.full(problem.lse.shape, -math.inf, self._wide)
         if 0 in (problem.b, problem.sq):
             return out, lse
         blocks, sinks = Blocks(problem, ops, self._tiling, arrays, self._schedule), self._sinks(arrays)
         scoring = self._scoring(blocks, backward=False)
-        q, k, v = self._enter(q, queries), self._enter(k, keys), self._enter(v, keys)
+        q, scales = self._enter(q, queries), blocks.seen.evaluate(problem.scales or (), blocks.seen.queries.variables)
 
         def query_tile(rows: Block, results: tuple[Array, Array]) -> tuple[Array, Array]:
             q_tile = self._fold(ops.cast(ops.read(q, rows), self._wide))
+            ones = ops.full((*q_tile.shape[:3], 1), 1, self._wide)
+            factor = self._fold(self._unfold(ones) * ops.read(scales[0], rows)) if scales else None
 
             def absorb(columns: Block, k_tile: Array, v_tile: Array, keep: Array | None, state: Softmax) -> Softmax:
-                s = self._scores(q_tile, k_tile)
+                s = self._scores(q_tile, k_tile, factor)
                 if scoring is not None:
                     s = self._fold(scoring.apply(rows, columns, self._unfold(s))[0])
                 s = self._select(keep, s, -math.inf)
@@ -59,14 +65,15 @@ class Passes:
                 return Softmax(row_max, state.row_sum * rescale + ops.sum(p, 3), weighted)
 
             # A sink is a key whose value is 0. Without one the score is -inf, and the first rescale clears its 1.
-            ones = ops.full((*q_tile.shape[:3], 1), 1, self._wide)
             sunk = ones * -math.inf if sinks is None else self._fold(self._unfold(ones) * sinks)
             state = Softmax(sunk, ones, ops.full((*q_tile.shape[:3], problem.d_v), 0, self._wide))
             row_max, row_sum, weighted = map(self._unfold, blocks.over_keys(rows, k, v, absorb, state))
             valid, faulty = ops.read(blocks.seen.queries.valid, rows), ops.read(blocks.seen.queries.faulty, rows)
             live = valid & (row_max != -math.inf)
             row_sum = ops.where(faulty, math.nan, ops.where(live, row_sum, 1))
+            weighted = weighted * ops.read(scales[1], rows) if scales else weighted
             out_tile = ops.where(live, weighted, 0) / (row_sum * self._kept)
+            out_tile = out_tile.clip(-FP8_LARGEST, FP8_LARGEST) if problem.out_dtype == FP8 else out_tile
             lse_tile = ops.where(live, row_max, -math.inf) + ops.apply("log", row_sum)
             return ops.write(results[0], rows, out_tile), ops.write(results[1], rows, lse_tile)
 
@@ -98,7 +105,7 @@ class Passes:
         blocks = Blocks(problem, ops, self._tiling, arrays, self._schedule)
         scoring = self._scoring(blocks, backward=True)
         q, out, dout = (self._enter(x, queries) for x in (q, out, dout))
-        k, v, lse = self._enter(k, keys), self._enter(v, keys), self._enter_rows(lse)
+        k, v, lse = self._reader(k), self._reader(v), self._enter_rows(lse)
         dlse = None if dlse is None else self._enter_rows(dlse)
 
         def query_tile(rows: Block, total: Gradients) -> Gradients:
@@ -158,10 +165,12 @@ class Passes:
         score = self._problem.score
         return None if score is None or self._problem.empty else Scoring(blocks.seen, score, backward=backward)
 
-    def _scores(self, q: Array, k: Array) -> Array:
+    def _scores(self, q: Array, k: Array, factor: Array | None = None) -> Array:
         # Scaling comes after the product, since 16-bit values are exact in tf32 and scaled ones are not.
         scale, softcap = self._problem.scale, self._problem.softcap
         s = self._ops.matmul(q, k.swapaxes(2, 3))
+        if factor is not None:
+            s *= factor
         s *= scale if softcap is None else scale / softcap
         if softcap is not None:
             s = self._ops.tanh(s)
@@ -186,6 +195,9 @@ class Passes:
         layout = self._problem.layout
         x = x[None] if layout == "packed" else x
         return self._ops.pad(x if layout == "bhsd" else x.swapaxes(1, 2), self._tiling.batch, tokens)
+
+    def _reader(self, x: Array) -> Reader:
+        return functools.partial(self._ops.read, self._enter(x, self._tiling.keys))
 
     def _enter_rows(self, x: Array) -> Array:
         """For arrays shaped like lse."""

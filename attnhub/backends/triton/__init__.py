@@ -6,7 +6,18 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from attnhub.plugin import FEATURES, Backend, Backward, Candidate, Capabilities, Feature, Forward, Problem, hookimpl
+from attnhub.plugin import (
+    FEATURES,
+    FP8,
+    INFERENCE_FEATURES,
+    Backend,
+    Backward,
+    Candidate,
+    Capabilities,
+    Forward,
+    Problem,
+    hookimpl,
+)
 
 _FROM_TORCH = Capabilities(
     frameworks={"torch"},
@@ -22,18 +33,28 @@ _FROM_JAX = dataclasses.replace(
     packages={**_FROM_TORCH.packages, "jax_triton": "pip install 'attnhub[jax-triton]'"},
 )
 _INTERPRETED = dataclasses.replace(_FROM_TORCH, frameworks={"torch", "jax"}, platforms={"cpu"}, interpreted=True)
-_EITHER: tuple[Feature, ...] = ("scattered_gradients", "deterministic")
+_ALL = FEATURES | INFERENCE_FEATURES
+_WITHOUT_FP8 = _ALL - {"fp8_cache", "fp8_out"}
+_FORWARD = {"passes": {"forward"}, "head_sizes": range(1, 577)}
+_KINDS: tuple[dict[str, Any], ...] = (
+    # Scattered gradients are added with atomics, in no fixed order. All else is deterministic.
+    {"features": _WITHOUT_FP8 - {"scattered_gradients"}},
+    {"features": _WITHOUT_FP8 - {"deterministic"}},
+    {**_FORWARD, "features": _WITHOUT_FP8, "dtypes": {"float16", "bfloat16"}},
+    {**_FORWARD, "features": _ALL, "dtypes": {FP8, "float16", "bfloat16"}, "archs": range(89, 1000)},
+    {"passes": {"forward"}, "features": _ALL, "dtypes": {"float32"}, "archs": range(89, 1000)},
+)
 
 
 class Triton(Backend):
     name = "triton"
     api_version = 1
     symbolic_sizes = True
-    # Scattered gradients are added with atomics, in no fixed order. All else is deterministic.
+    version = "2"
     capabilities = tuple(
-        dataclasses.replace(declared, features=FEATURES - {left_out})
+        dataclasses.replace(declared, **changes)
         for declared in (_FROM_TORCH, _FROM_JAX, _INTERPRETED)
-        for left_out in _EITHER
+        for changes in _KINDS
     )
 
     def candidates(self, problem: Problem) -> Sequence[Candidate]:

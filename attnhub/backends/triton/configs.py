@@ -6,13 +6,14 @@ row; on short walks narrow tiles win, as they compute less that is hidden and mo
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attnhub.backends.triton.reads import Reads, reads_of
-from attnhub.backends.triton.schedule import BackwardConfig, Config, microseconds
+from attnhub.backends.triton.schedule import BackwardConfig, Config, is_ragged_decoding, microseconds
 from attnhub.backends.triton.static import Width, next_power_of_2
-from attnhub.plugin import ITEM_SIZES, Candidate, Device, Problem, key_ranges
+from attnhub.plugin import FP8, ITEM_SIZES, Candidate, Device, Problem, key_ranges
 
 
 class _Row(NamedTuple):
@@ -73,6 +74,7 @@ _16_BIT = (
             (_B(_C(64, 32, 4, 3), _C(32, 64, 4, 3), apart=True), 0.85),
         ],
     ),
+    _Row(1152, [(_C(32, 32, 8, 2), 1), (_C(16, 32, 4, 2), 0.8)], []),
 )
 _32_BIT = (
     _Row(128, [(_C(64, 64, 4, 2), 1)], [(_B(_C(64, 32, 4, 2), _C(32, 64, 4, 2)), 1)]),
@@ -94,7 +96,7 @@ def shared_memory(device: Device) -> int:
 
 def candidates(p: Problem) -> list[Candidate]:
     reads = reads_of(p)
-    width = Width.of(p.d).padded + Width.of(p.d_v).padded
+    width = _widths(p)[1]
     row = next(row for row in (_32_BIT if p.dtype == "float32" else _16_BIT) if width <= row.width)
     if reads.sorting == "tokens" and p.dtype != "float32" and 4 <= p.group <= 64:
         row = _one_group(max(next_power_of_2(p.group), 16), width)
@@ -102,8 +104,13 @@ def candidates(p: Problem) -> list[Candidate]:
     spare: Sequence[Config | BackwardConfig]
     if p.which == "forward":
         few_rows = p.typical_lengths[0] * p.group <= 32 and p.dtype != "float32"
-        few_rows &= p.layout != "packed" or p.keys_per_query > 128
+        # Packed queries over a cache may hold a long prompt, unless there is only one for each sequence.
+        few_rows &= p.layout != "packed" or (p.sq <= p.b if p.pages else p.keys_per_query > 128)
         listed, spare = [*row.forward, *(_FEW_ROWS if few_rows else ())], _smaller(p)
+        if p.pages and (p.layout == "packed" or key_ranges(p.mask).rest is None):
+            listed, spare = [(_with_jobs(x), speed) for x, speed in listed], [*map(_with_jobs, spare)]
+        elif is_ragged_decoding(p):
+            listed = [*listed, *((_with_jobs(x), speed) for x, speed in listed[-2:])]
     else:
         listed = row.backward
         spare = [_B(x, _C(x.tile_k, x.tile_q, x.warps, x.stages), apart=width > 320) for x in _smaller(p)]
@@ -112,9 +119,20 @@ def candidates(p: Problem) -> list[Candidate]:
     return [Candidate(config, microseconds(p, config, speed)) for config, speed in suited]
 
 
+def _with_jobs(config: Any) -> Config:
+    result: Config = dataclasses.replace(config, jobs=2)
+    return result
+
+
+def _widths(p: Problem) -> tuple[int, int]:
+    """The padded d, and d + d_v."""
+    d = Width.of(p.d, p.dtype).padded
+    return d, d + Width.of(p.d_v).padded
+
+
 def bias_config(p: Problem) -> Config:
     """For the kernel of the bias's gradient, which holds one tile of float32 and walks over q, k, v and dout."""
-    both, reads = Width.of(p.d).padded + Width.of(p.d_v).padded, reads_of(p)
+    both, reads = _widths(p)[1], reads_of(p)
     options = [_C(64, 64, 4, 3), _C(64, 64, 4, 2)] * (p.dtype != "float32") + _smaller(p)
     return next((x for x in options if _fits(p, reads, x, 0, (x.tile_q + x.tile_k) * both, 2)), options[-1])
 
@@ -126,13 +144,15 @@ def _one_group(rows: int, width: int) -> _Row:
 
 
 def _smaller(p: Problem) -> list[Config]:
-    wide = (Width.of(p.d).padded + Width.of(p.d_v).padded) * ITEM_SIZES[p.dtype] > 1024
-    return [Config(own, other, 4, stages) for own, other, stages in _SMALLER if own == 16 or not wide]
+    wide, least = _widths(p)[1] * ITEM_SIZES[p.dtype] > 1024, 32 if p.dtype == FP8 else 16
+    return [Config(own, max(other, least), 4, stages) for own, other, stages in _SMALLER if own == 16 or not wide]
 
 
 def _suits(p: Problem, reads: Reads, config: Config | BackwardConfig) -> bool:
-    d, both = Width.of(p.d).padded, Width.of(p.d).padded + Width.of(p.d_v).padded
+    d, both = _widths(p)
     if isinstance(config, Config):
+        if p.dtype == FP8 and config.tile_k < 32:
+            return False
         return _fits(p, reads, config, config.tile_q * d, config.tile_k * both)
     dq, dkv = config.dq, config.dkv
     return _fits(p, reads, dq, dq.tile_q * both, dq.tile_k * both) and _fits(
@@ -143,7 +163,7 @@ def _suits(p: Problem, reads: Reads, config: Config | BackwardConfig) -> bool:
 def _fits(p: Problem, reads: Reads, config: Config, own: int, walked: int, copies: int = 1) -> bool:
     """Given the elements that a block holds throughout, and those that it loads for each step."""
     # The caps were found for kernels with no more than a mask's ranges or a grid, and others would spill.
-    plain = p.softcap is None and p.score is None and p.dropout is None
+    plain = p.softcap is None and p.score is None and p.dropout is None and not (p.without_gradients or config.jobs)
     if config.registers and not (p.device.arch == "sm90" and plain and (p.grid or key_ranges(p.mask).rest is None)):
         return False
     if p.device.platform == "rocm" and config.stages > 2:  # Triton's AMD pipeline is built for two.
@@ -151,7 +171,10 @@ def _fits(p: Problem, reads: Reads, config: Config, own: int, walked: int, copie
     if p.dtype == "float32":  # Operands are kept as two tf32 halves.
         own = 2 * own + (copies - 1) * walked
     entries = config.tile_q * config.tile_k
-    needed = (own + config.stages * walked) * ITEM_SIZES[p.dtype] + entries * config.stages * reads.score_bytes
+    needed = own * ITEM_SIZES[p.dtype] + config.stages * (walked * ITEM_SIZES[p.k.dtype] + entries * reads.score_bytes)
+    if p.k.dtype == FP8:  # A step's tiles are widened, or v's is transposed, into a buffer of their own.
+        needed += walked * ITEM_SIZES[p.dtype]
+    needed += 8 * config.tile_k * config.stages * (p.pages is not None)
     # A tile of scores passes through shared memory to change its layout, and on sm100 to reach the tensor cores.
     needed += 4 * entries * (reads.changes_layout or p.device.arch.startswith(("sm10", "sm11")))
     return needed + 1024 <= shared_memory(p.device)

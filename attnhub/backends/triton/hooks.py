@@ -19,10 +19,12 @@ from attnhub.frameworks.triton import define
 from attnhub.plugin import (
     Expr,
     Ranges,
+    Scaling,
     Sequences,
     derivative,
     expr,
     key_ranges,
+    keys_in_use,
     query_ranges,
     sites,
     tile_intervals,
@@ -44,6 +46,7 @@ class Graphs(NamedTuple):
     whole: frozenset[Expr]  # clamps of i or j that change no valid token
     grid: GridTiling | None
     own_keys: bool
+    scales: Scaling | None
     held: int | None  # the bias's slot, for a kernel that loads its tile once
 
 
@@ -61,6 +64,8 @@ class Hooks:
     - `score(data, b, own, other, s)`, if `has_score`: the score and its derivative, which is 1 unless `has_slope`.
     - `sites(data, b, own, other, s, targets)`: (address, weight, ...), given (pointer, *strides) for each gradient.
     - `kept(data, b, own, other)`, if `has_dropout`.
+    - `scales(data, b, own)`, if `has_scales`: the fields of `Scaling`.
+    - `in_use(data, b)`, where queries are owned: the token past the sequence's queries, and `keys_in_use`.
     - `bias(data, b, own, other)`, if it is `held`: the score then finds that tile as the last of `data.numbers`.
     """
 
@@ -111,6 +116,8 @@ class Hooks:
             plain = [expr.var(f"{side}_base"), expr.var(f"{side}_lane")]
             source += self._function(f"{name}_tokens", name, self._blockings[side].tokens() if self.on_grid else plain)
             source += self._function(f"{name}_start", "b", expr.var(f"{side}_start"))
+        if not (self.own_keys or self.on_grid):
+            source += self._function("in_use", "b", [expr.q_start + expr.q_len, *keys_in_use(self._graphs.mask)])
         tokens = expr.var("tokens")
         stored = self._valid(own, tokens) if self.on_grid else _INDEX[own] < tokens
         source += self._function(
@@ -157,6 +164,9 @@ class Hooks:
         self.has_score, self.has_dropout = score is not None, kept is not None
         self.has_slope = score is not None and derivative(score) is not expr.ONE
         source = "" if kept is None else self._function("kept", "b, own, other", kept)
+        self.has_scales = self._graphs.scales is not None
+        if self._graphs.scales is not None:
+            source += self._function("scales", "b, own", self._graphs.scales)
         if score is not None and self._graphs.held is not None:
             (bias,) = (part for part in expr.walk([score]) if part.op == "load" and part.value == self._graphs.held)
             source += self._function("bias", "b, own, other", bias)

@@ -7,11 +7,14 @@ from collections.abc import Callable, Hashable
 
 from attnhub.backends.common import Run, as_backward, as_forward
 from attnhub.backends.triton.array_gradients import ArrayGradients, add_splits
+from attnhub.backends.triton.balancer import balanced_launches
 from attnhub.backends.triton.kernels import (
     backward,
     bias,
     forward,
+    jobs,
     order,
+    pages,
     prepare,
     rows,
     scores,
@@ -20,14 +23,15 @@ from attnhub.backends.triton.kernels import (
     tiles,
     walk,
 )
+from attnhub.backends.triton.kernels.forward import Inputs
 from attnhub.backends.triton.operands import Operands
-from attnhub.backends.triton.schedule import BackwardConfig, Config
+from attnhub.backends.triton.schedule import BackwardConfig, Config, merging_warps
 from attnhub.backends.triton.static import STATS, Width
 from attnhub.backends.triton.walker import Walker
 from attnhub.frameworks.triton import Buffer, Launch, Program, bind, fix_cache_keys
 from attnhub.plugin import Backward, Forward, Problem, lengths_vary
 
-fix_cache_keys(tiles, order, rows, walk, scores, softmax, prepare, forward, backward, bias, sums)
+fix_cache_keys(tiles, order, rows, walk, scores, softmax, prepare, sums, pages, jobs, forward, backward, bias)
 
 
 def bind_forward(problem: Problem, config: Config) -> Forward:
@@ -40,7 +44,7 @@ def bind_backward(problem: Problem, config: BackwardConfig) -> Backward:
 
 def _bind(program: Callable[..., Program], p: Problem, config: Hashable) -> Run:
     """Whether walks are split depends on the lengths, and is compiled in. Once those keep changing, both ways are."""
-    used = _used((p.which, p.device, p.dtype, p.d, p.d_v, p.group, p.features, p.mask, p.score))
+    used = _used((p.which, p.device, p.dtype, p.d, p.d_v, p.group, p.features, p.mask, p.score, p.scales))
     used.setdefault(config, False)
     if p.framework == "torch" and lengths_vary(p):  # JAX compiles for each shape in any case.
         for other in [other for other, both_ways in used.items() if not both_ways]:
@@ -57,15 +61,17 @@ def _used(structure: Hashable) -> dict[Hashable, bool]:
 
 def forward_program(p: Problem, config: Config, *, flip: bool = False) -> Program:
     x = Operands(p)
-    queries = Walker(x, config, own_keys=False, flip=flip)
-    out = x.contiguous(p.out.shape, p.out_dtype)
+    inputs, out = Inputs(x.q, x.k, x.v, x.sinks, x.table), x.contiguous(p.out.shape, p.out_dtype)
     lse = x.per_row() if "lse" in p.features else None
+    if config.jobs:
+        return Program(x.inputs, balanced_launches(x, config, inputs, out, lse), [out.base, lse and lse.base])
+    queries = Walker(x, config, own_keys=False, flip=flip)
     splits = queries.splits
     targets = (out, lse) if splits == 1 else (x.contiguous(p.out.shape, p.out_dtype, splits), x.per_row(splits))
-    launches = [*queries.preparation, queries.launch(forward.forward, x.q, x.k, x.v, x.sinks, *targets)]
+    launches = [*queries.preparation, queries.launch(forward.forward, inputs, *targets)]
     if splits > 1:
         args = (*targets, out, lse, (splits, x.slots, p.sq, p.hq))
-        launches.append(Launch(sums.combine, x.slots * p.sq * p.hq, args, Width.of(p.d_v), warps=1))
+        launches.append(Launch(sums.combine, x.slots * p.sq * p.hq, args, Width.of(p.d_v), merging_warps(p)))
     return Program(x.inputs, launches, [out.base, lse and lse.base])
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from attnhub.backends.common import Factors, by_slot_token_head, factors_of, in_splits, slots_of
 from attnhub.backends.triton.grids import GridTiling
 from attnhub.backends.triton.hooks import Graphs, Hooks, hooks_for
 from attnhub.backends.triton.kernels.order import Divisor
+from attnhub.backends.triton.kernels.pages import PageTable
 from attnhub.backends.triton.kernels.rows import Data
-from attnhub.backends.triton.kernels.tiles import Tokens
+from attnhub.backends.triton.kernels.tiles import Strided, Tokens
 from attnhub.backends.triton.reads import VECTOR, reads_of
 from attnhub.backends.triton.static import Side, Static, Walk, Width
 from attnhub.frameworks.triton import Buffer, Const, Stride
@@ -21,8 +23,11 @@ class Operands:
         self.problem, self.reads = problem, reads_of(problem)
         self.packed = problem.layout == "packed"
         self.slots = slots_of(problem)
-        self.q, self.k, self.v = map(self.given, (problem.q, problem.k, problem.v))
+        self.q = self.given(problem.q)
+        self.k, self.v = map(self._pool if problem.pages else self.given, (problem.k, problem.v))
         units = [VECTOR if slot in self.reads.vectors else 1 for slot in range(len(problem.arrays))]
+        if problem.pages and problem.k.strides == problem.v.strides and problem.d % 16 == problem.d_v % 16:
+            self.v = self.k._replace(base=self.v.base)  # A key's offset then serves its value too.
         self.arrays = [
             Buffer(info.shape, info.dtype, unit > 1) for info, unit in zip(problem.arrays, units, strict=True)
         ]
@@ -31,6 +36,12 @@ class Operands:
         self.sinks = None
         if (slot := problem.slots.sinks) is not None:
             self.sinks = Tokens(self.arrays[slot], Const(0), Const(0), Stride(problem.arrays[slot].strides[0]))
+        self.table = self.page_shift = None
+        if problem.pages and (slot := problem.slots.page_table) is not None:
+            base, row, entry = strided(self.arrays[slot], problem.arrays[slot])
+            self.table = PageTable(base, row, entry, problem.arrays[slot].shape[1], divisor(problem.pages.size), problem.pages.total)
+            if problem.pages.size & (problem.pages.size - 1) == 0:
+                self.page_shift = int(problem.pages.size).bit_length() - 1
         self.shape, self.factors = _factors(problem)
 
     @property
@@ -40,6 +51,14 @@ class Operands:
     def given(self, info: ArrayInfo) -> Tokens:
         """An input that is laid out as q is."""
         return self._tokens(Buffer(info.shape, info.dtype), in_splits(info))
+
+    def _pool(self, info: ArrayInfo) -> Any:
+        p = self.problem
+        assert p.pages is not None
+        strides = [info.strides[p.pages.order.index(axis)] for axis in "bshd"]
+        if "strided_pages" in p.features:
+            return Strided(Buffer(info.shape, info.dtype, aligned=False), *map(Stride, strides))
+        return Tokens(Buffer(info.shape, info.dtype), *(Stride(stride, self._unit(info)) for stride in strides[:3]))
 
     def contiguous(self, shape: tuple[int, ...], dtype: str, splits: int = 1) -> Tokens:
         """A contiguous array that is laid out as q is. With splits, that many in a row, in float32."""
@@ -54,9 +73,10 @@ class Operands:
 
     def _tokens(self, buffer: Buffer, info: ArrayInfo) -> Tokens:
         strides = by_slot_token_head(self.problem, info.strides)
-        on_gpu = self.problem.device.platform != "cpu"
-        unit = math.gcd(info.shape[-1], 16 // ITEM_SIZES[info.dtype]) if on_gpu else 1
-        return Tokens(buffer, *(Stride(stride, unit) for stride in strides))
+        return Tokens(buffer, *(Stride(stride, self._unit(info)) for stride in strides))
+
+    def _unit(self, info: ArrayInfo) -> int:
+        return 1 if self.problem.device.platform == "cpu" else math.gcd(info.shape[-1], 16 // ITEM_SIZES[info.dtype])
 
     def side(self, tile: int, fold: int, warps: int) -> Side:
         p = self.problem
@@ -78,6 +98,7 @@ class Operands:
                 self.reads.whole,
                 grid,
                 own_keys,
+                p.scales,
                 held,
             )
         )
@@ -85,7 +106,7 @@ class Operands:
     def static(self, walk: Walk, *, split: bool) -> Static:
         p = self.problem
         precision = "ieee" if p.dtype != "float32" or p.device.platform != "cuda" else "tf32" if p.tf32 else "tf32x3"
-        return Static(walk, Width.of(p.d), Width.of(p.d_v), self.shape, precision, split)
+        return Static(walk, Width.of(p.d, p.dtype), Width.of(p.d_v), self.shape, precision, split, self.page_shift)
 
 
 def in_parts(shape: tuple[int, ...], dtype: str, splits: int) -> Buffer:

@@ -16,9 +16,11 @@ class Config:
     warps: int
     stages: int
     registers: int | None = None  # A cap lets more blocks share a multiprocessor. 255 marks a tile that needs them all.
+    jobs: int = 0  # for each multiprocessor, into which the device cuts the work by the actual lengths; 0 for none
 
     def __str__(self) -> str:
-        return f"{self.tile_q}x{self.tile_k}w{self.warps}s{self.stages}{f'r{self.registers}' if self.registers else ''}"
+        marks = f"r{self.registers}" * bool(self.registers) + f"j{self.jobs}" * bool(self.jobs)
+        return f"{self.tile_q}x{self.tile_k}w{self.warps}s{self.stages}{marks}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +39,30 @@ class Schedule(NamedTuple):
     splits: int  # blocks that share each tile's walk
 
 
+def cores_of(p: Problem) -> int:
+    """The interpreter acts as a small GPU would."""
+    return 8 if p.device.platform == "cpu" else p.device.cores
+
+
+def stages_for(p: Problem, config: Config) -> int:
+    """Triton divides a pipeline's stages between the load of a page's number and the loads that depend on it."""
+    return 2 * config.stages - 1 if p.pages and p.device.platform == "cuda" else config.stages
+
+
+def merging_warps(p: Problem) -> int:
+    return 1 if p.d_v <= 256 else 4
+
+
 def schedule(p: Problem, config: Config, *, own_keys: bool, tiles_a_head: int | None = None) -> Schedule:
     q_len, kv_len = p.typical_lengths
     queries, keys = (config.tile_q, q_len * p.group, p.sq * p.group), (config.tile_k, kv_len, p.sk)
     (own_tile, own_rows, stored), (other_tile, other_rows, _) = (keys, queries) if own_keys else (queries, keys)
-    packed = p.layout == "packed"
-    tiles = (1 if packed else p.b) * p.hk * (tiles_a_head or -(-stored // own_tile))
+    packed = p.layout == "packed" and not config.jobs
+    tiles = (1 if packed else p.b) * p.hk * (tiles_a_head or -(-(own_rows if config.jobs else stored) // own_tile))
     sequences = min(max(own_tile / own_rows, 1), typical(p.b)) if packed else 1  # in one tile
     mean = p.keys_per_query / kv_len * other_rows
     mean, longest = sequences * mean, sequences * min(2 * mean, other_rows)  # as under a causal mask
-    cores, splits = 8 if p.device.platform == "cpu" else p.device.cores, 1
+    cores, splits = cores_of(p), 1
     if (own_keys or p.which == "forward") and typical(tiles) < 2 * cores:
         # Decoding is bound by memory, which one block on each core saturates. Other work needs eight warps.
         at_once = cores if own_tile < 64 else cores * max(8 // config.warps, 1)
@@ -78,13 +94,22 @@ def microseconds(p: Problem, config: Config | BackwardConfig, speed: float) -> f
         dq, dkv = config.dq, config.dkv
         tile_q, walked = dq.tile_q, (dq.tile_k + dkv.tile_q + dkv.tile_k / 2) / 2.5
         serial = _longest_walk(p, dq, 3, own_keys=False) + _longest_walk(p, dkv, 4 + config.apart, own_keys=True)
-    rows, keys = typical(p.sq) * p.group, max(p.keys_per_query, 1)
+    rows, keys = (p.typical_lengths[0] if p.pages else typical(p.sq)) * p.group, max(p.keys_per_query, 1)
     if p.score is not None or key_ranges(p.mask).rest is not None:
         keys = min(keys, 128 if p.grid else 384)  # Large tiles would spill, or take in much that is hidden.
     empty_rows = -(-rows // tile_q) * tile_q / max(rows, 16)
     waste = empty_rows * (keys + 1.2 * walked) / (keys + 16) / speed
     throughput = estimate(p, efficiency=0.1 if p.dtype == "float32" else 0.55) * math.sqrt(waste)
-    return math.cbrt(throughput**3 + serial**3)  # the greater, softly
+    even = math.cbrt(throughput**3 + serial**3)  # the greater, softly
+    if isinstance(config, Config) and config.jobs:
+        return even + 4
+    return even * 1.25 if is_ragged_decoding(p) else even
+
+
+def is_ragged_decoding(p: Problem) -> bool:
+    """Of a dense cache, whose sequences may well leave some blocks with far more work than others."""
+    own_lengths = p.slots.kv_lengths not in (None, p.slots.lengths) and p.layout != "packed" and not p.pages
+    return p.which == "forward" and own_lengths and p.b > 1 and p.sq * p.group <= 64 and key_ranges(p.mask).rest is None
 
 
 def _longest_walk(p: Problem, config: Config, matmuls: int, *, own_keys: bool) -> float:

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 
 from attnhub.backends.triton.hooks import Hooks
+from attnhub.plugin import FP8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,9 +19,10 @@ class Width:
 
     @staticmethod
     @functools.cache
-    def of(size: int) -> Width:
-        whole = max(next_power_of_2(size), 16)  # A matmul's least extent is 16.
-        tail = max(next_power_of_2(size - whole // 2), 16)
+    def of(size: int, dtype: str = "") -> Width:
+        least = 32 if dtype == FP8 else 16  # that a matmul sums over
+        whole = max(next_power_of_2(size), least)
+        tail = max(next_power_of_2(size - whole // 2), least)
         return Width(size, (0, whole // 2), (whole // 2, tail)) if tail < whole // 2 else Width(size, (0,), (whole,))
 
     @property
@@ -54,21 +56,23 @@ class Walk:
     hooks: Hooks
     own: Side
     other: Side
-    packed: bool = False
+    packed: bool = False  # tiles span sequences
     lengths: bool = False  # either side has lengths
     gaps: bool = False  # unused storage may lie between the other side's sequences
     alignment: int = 1  # a run starts on a multiple of this, so that a bias is read in vectors
     sorting: str = "intervals"
+    balanced: bool = False  # blocks take jobs: see `kernels/jobs.py`
+    packed_queries: bool = False  # and the queries of those are packed
 
     @property
     def listed(self) -> bool:
         """The mask is more than a range for each row, so the tiles to visit come from a list."""
-        return self.hooks.has_rest
+        return self.hooks.has_rest and not self.balanced
 
     @property
     def prepared(self) -> bool:
         """A kernel ahead of this one has worked out each tile's run."""
-        return self.packed or self.listed or not self.hooks.has_span
+        return not self.balanced and (self.packed or self.listed or not self.hooks.has_span)
 
     @property
     def scrubs(self) -> bool:
@@ -90,6 +94,7 @@ class Static:
     shape: str  # of a product: "plain", "scaled", "softcap" or "fast_softcap"
     precision: str  # of float32 products
     split: bool
+    page_shift: int | None = None  # see `locate`
     stats: Width = STATS
 
     @property

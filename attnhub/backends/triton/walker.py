@@ -11,7 +11,7 @@ from attnhub.backends.triton.kernels.walk import Extent, Work
 from attnhub.backends.triton.operands import Operands, divisor
 from attnhub.backends.triton.preparation import preparation
 from attnhub.backends.triton.reads import VECTOR
-from attnhub.backends.triton.schedule import Config, schedule
+from attnhub.backends.triton.schedule import Config, schedule, stages_for
 from attnhub.backends.triton.static import Walk
 from attnhub.frameworks.triton import Launch
 from attnhub.plugin import Problem, untraced
@@ -58,7 +58,8 @@ class Walker:
     def launch(self, kernel: Any, *arrays: Any) -> Launch:
         x, config = self._x, self._config
         args, static = (*arrays, x.factors, self._work), x.static(self._walk, split=self.splits > 1)
-        return Launch(kernel, self._tiles * self.splits, args, static, config.warps, config.stages, config.registers)
+        stages = stages_for(x.problem, config)
+        return Launch(kernel, self._tiles * self.splits, args, static, config.warps, stages, config.registers)
 
 
 def _together(p: Problem, pairs: int, walk: float) -> int:

@@ -21,7 +21,7 @@ from attnhub.frameworks.triton.program import Const, Launch, Program, Stride
 from attnhub.frameworks.triton.source import define
 
 _TYPES = {"bool": "i1", "int8": "i8", "uint8": "u8", "int16": "i16", "int32": "i32", "int64": "i64"}
-_TYPES |= {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
+_TYPES |= {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64", "float8_e4m3fn": "fp8e4nv"}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -103,6 +103,7 @@ def _entry(launch: Launch, filled: set[Buffer]) -> Entry:
     writes: list[Buffer] = []
     scalars: list[int | float] = []
     tuples: dict[type, None] = {}
+    strides: dict[int, str] = {}  # One that is named twice is passed once, so the compiler knows it to be the same.
 
     def scalar(value: int | float, dtype: str) -> str:
         scalars.append(value)
@@ -118,7 +119,9 @@ def _entry(launch: Launch, filled: set[Buffer]) -> Entry:
             return f"{name}{side.index(arg)}"
         if isinstance(arg, Stride):
             assert arg.value % arg.unit == 0
-            return f"{scalar(arg.value // arg.unit, 'int64')} * {arg.unit}"
+            if id(arg) not in strides:
+                strides[id(arg)] = f"{scalar(arg.value // arg.unit, 'int64')} * {arg.unit}"
+            return strides[id(arg)]
         if isinstance(arg, Const):
             return f"tl.full((), {arg.value!r}, tl.{'int64' if isinstance(arg.value, int) else 'float32'})"
         if arg is None:

@@ -22,6 +22,7 @@ from attnhub.frameworks.triton.entry import Entry
 # In this version the arguments of the C stub are known, and skipping its Python wrapper saves a microsecond.
 _KNOWN_STUB = triton.__version__.startswith("3.6.")
 _SCALARS = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}
+_FLOATS: dict[str, Any] = {"fp8e4nv": ml_dtypes.float8_e4m3fn, "bf16": ml_dtypes.bfloat16, "fp16": "f2", "fp32": "f4"}
 _interpreting = threading.Lock()  # The interpreter patches triton.language for the whole process.
 
 
@@ -74,8 +75,8 @@ def _tensor(value: int | float, type_name: str) -> Any:
 def _mended() -> Iterator[None]:
     """Lets jitted functions call each other without TRITON_INTERPRET, and mends Triton 3.6's interpreter.
 
-    That keeps bfloat16 as uint16, which it multiplies as integers and rounds wrongly. It types a comparison as its
-    operands, carries NaN through every minimum and maximum, and on numpy 2.5 takes no loop bound from a tensor.
+    That keeps bfloat16 and fp8 as integers, which it multiplies as such and rounds wrongly. It types a comparison as
+    its operands, carries NaN through every minimum and maximum, and on numpy 2.5 takes no loop bound from a tensor.
     """
     builder, running = interpreted.InterpreterBuilder, interpreted.interpreter_builder
     convert, patch_tensor = interpreted._convert_float, interpreted._patch_lang_tensor
@@ -86,14 +87,14 @@ def _mended() -> Iterator[None]:
         return (rewritten or interpreted.InterpretedFunction(function.fn).rewrite())(*args, **kwargs)
 
     def convert_float(data: Any, source: Any, target: Any, rounding: Any) -> Any:
-        if source == tl.bfloat16 and target == tl.float32:
-            return data.view(ml_dtypes.bfloat16).astype(np.float32)
-        if source == tl.float32 and target == tl.bfloat16:
-            return data.astype(ml_dtypes.bfloat16).view(np.uint16)
+        if source.name in _FLOATS and target.name in _FLOATS:
+            converted = data.view(_FLOATS[source.name]).astype(np.float32).astype(_FLOATS[target.name])
+            return converted.view(f"u{converted.itemsize}")
         return convert(data, source, target, rounding)
 
     def create_dot(self: Any, a: Any, b: Any, *rest: Any) -> Any:
-        return dot(self, self.cast_impl(a, tl.float32), self.cast_impl(b, tl.float32), *rest)
+        a, b = (interpreted.TensorHandle(x.data.view(_FLOATS[x.dtype.name]).astype("f4"), tl.float32) for x in (a, b))
+        return dot(self, a, b, *rest)
 
     def binary_op(self: Any, *args: Any) -> Any:
         result = binary(self, *args)

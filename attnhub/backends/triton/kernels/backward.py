@@ -75,7 +75,7 @@ def query_gradients(
     total = tiles.zeros(c.walk.own.tile, c.d)
     if own.first_step < own.stop_step:
         for n in range(own.first_step, own.stop_step):
-            step = step_to(n, work, own, c.walk)
+            step = step_to(n, work.data, work.tables, own, c.walk)
             k_tile, v_tile = tiles.load(k, step.spot, c.d), tiles.load(v, step.spot, c.d_v)
             pairs = Pairs(work.data, own.rows, own.index, step.index, step.first)
             scores = scores_of(tiles.pair_products(q_tile, k_tile, c.precision), factors, pairs, step.partial, c)
@@ -112,7 +112,7 @@ def key_gradients(
     dk_total, dv_total = tiles.zeros(c.walk.own.tile, c.d), tiles.zeros(c.walk.own.tile, c.d_v)
     if own.first_step < own.stop_step:
         for n in range(own.first_step, own.stop_step):
-            step = step_to(n, work, own, c.walk)
+            step = step_to(n, work.data, work.tables, own, c.walk)
             q_tile, dout_tile = tiles.load(q, step.spot, c.d), tiles.load(dout, step.spot, c.d_v)
             level, delta = load_stats(stats, step.spot, c)
             pairs = Pairs(work.data, own.rows, own.index, step.index, step.first)

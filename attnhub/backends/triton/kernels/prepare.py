@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from attnhub.backends.triton.kernels import Block, Tile
-from attnhub.backends.triton.kernels.rows import Data, Index, index_of, solve
+from attnhub.backends.triton.kernels.rows import Data, Index, Rows, index_of, solve
 from attnhub.backends.triton.kernels.scores import Pairs, hide
 from attnhub.backends.triton.kernels.walk import RUN_FIELDS, Extent, Tables, TileRange, range_of
 
@@ -52,7 +52,7 @@ def survey(data: Data, sizes: Sizes, valid_out: Block, extremes: Block, walk: tl
     slot, head, tile = _place(sizes.other.tiles, sizes, tl.program_id(0))
     index = index_of(head, tile * walk.other.tile, walk.other)
     token = index.base + index.lane
-    b = _sequence_of(data, sizes.sequences, token, walk.hooks.other_start) if walk.packed else slot
+    b = last_reached(data, sizes.sequences, token, walk.hooks.other_start, _WAYS) if walk.packed else slot
     valid = walk.hooks.other_valid(data, b, index)
     if walk.gaps:
         tl.store(valid_out + token, valid.to(tl.int32), token < sizes.other.tokens)
@@ -84,23 +84,18 @@ def prepare(data: Data, sizes: Sizes, findings: Findings, room: Room, tables: Ta
     slot, head, tile = _place(sizes.own.tiles, sizes, tl.program_id(0))
     index = index_of(head, tile * walk.own.tile, walk.own)
     token = index.base + index.lane
-    b = _sequence_of(data, sizes.sequences, token, walk.hooks.own_start) if walk.packed else slot
+    b = last_reached(data, sizes.sequences, token, walk.hooks.own_start, _WAYS) if walk.packed else slot
     rows = solve(data, b, index, walk.hooks)
     if walk.packed:
         for n in tl.static_range(len(rows)):
             tl.store(tables.rows + sizes.own.tokens.to(tl.int64) * n + token, rows[n], token < sizes.own.tokens)
 
-    # A row that sees nothing is zeroed at the end whatever it gathered, so it has no say here.
-    alive = rows.start < rows.stop
-    stop = tl.max(tl.where(alive, rows.stop, 0))
-    start = tl.minimum(tl.min(tl.where(alive, rows.start, _FAR)), stop)
-    full_stop = tl.minimum(tl.min(tl.where(alive, rows.stop, _FAR)), stop)
-    run = range_of(start, tl.max(tl.where(alive, rows.start, 0)), full_stop, stop, walk)
+    run = run_of(rows, walk)
     if walk.listed:
         if walk.sorting == "tokens" and not walk.hooks.own_keys:
             own = _each_token(data, slot, head, tile + tl.zeros((1,), tl.int32), walk.own, walk.hooks.own_terms)
         else:
-            own = _extremes(walk.hooks.own_terms(data, b, index), alive)
+            own = _extremes(walk.hooks.own_terms(data, b, index), rows.start < rows.stop)
         list_start, list_size = tl.program_id(0) * room.each, room.each
         if room.claimed is not None:
             needed = _list_steps(data, sizes, findings, own, run, tables.steps, list_start, 0, walk).list_size + 1
@@ -114,17 +109,27 @@ def prepare(data: Data, sizes: Sizes, findings: Findings, room: Room, tables: Ta
 
 
 @triton.jit
-def _sequence_of(data: Data, sequences: Block, token: Block, start_of: tl.constexpr) -> Block:
-    """The last sequence that starts at or before each token, else the first."""
+def run_of(rows: Rows, walk: tl.constexpr) -> TileRange:
+    """A row that sees nothing is zeroed at the end whatever it gathered, so it has no say here."""
+    alive = rows.start < rows.stop
+    stop = tl.max(tl.where(alive, rows.stop, 0))
+    start = tl.minimum(tl.min(tl.where(alive, rows.start, _FAR)), stop)
+    full_stop = tl.minimum(tl.min(tl.where(alive, rows.stop, _FAR)), stop)
+    return range_of(start, tl.max(tl.where(alive, rows.start, 0)), full_stop, stop, walk)
+
+
+@triton.jit
+def last_reached(source: Tile, sequences: Block, at: Block, start_of: tl.constexpr, ways: tl.constexpr) -> Block:
+    """The last sequence b whose `start_of(source, b)` is at or before each of `at`, else the first."""
     spacing = 1
-    while spacing * _WAYS < sequences:
-        spacing *= _WAYS
-    b = tl.zeros_like(token)
+    while spacing <= (sequences - 1) // ways:
+        spacing *= ways
+    b = tl.zeros_like(at)
     while spacing > 0:
-        ahead = b[:, None] + spacing * tl.arange(0, _WAYS)[None, :]
-        reached = (ahead < sequences) & (start_of(data, ahead) <= token[:, None])
+        ahead = b[:, None] + spacing * tl.minimum(tl.arange(0, ways), sequences // spacing + 1)[None, :]
+        reached = (ahead < sequences) & (start_of(source, ahead) <= at[:, None])
         b = tl.max(tl.where(reached, ahead, b[:, None]), 1)
-        spacing //= _WAYS
+        spacing //= ways
     return b
 
 

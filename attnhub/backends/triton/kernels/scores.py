@@ -76,7 +76,7 @@ def hide(s: Block, pairs: Pairs, walk: tl.constexpr) -> Block:
             seen = fixed < stop - origin
         else:  # One unsigned comparison tests both ends.
             seen = (fixed + (origin - start)).to(tl.uint32) < tl.maximum(stop - start, 0).to(tl.uint32)
-        if walk.listed:
+        if walk.hooks.has_rest:
             seen &= walk.hooks.rest(pairs.data, *_arguments(pairs))[0]
         s = tl.where(seen, s, float("-inf"))
     return s

@@ -14,10 +14,26 @@ def combine(part_out: Tokens, part_lse: Tokens, out: Tokens, lse: Tokens, sizes:
     """Merges the splits of one row's keys."""
     splits, slots, tokens, heads = sizes
     row = Offset(tl.program_id(0) // heads // tokens, tl.program_id(0) // heads % tokens, tl.program_id(0) % heads)
+    merge_row(part_out, part_lse, row, slots, splits, out, lse, row, d_v)
+
+
+@triton.jit
+def merge_row(
+    part_out: Tokens,
+    part_lse: Tokens,
+    source: Offset,
+    spacing: Block,
+    splits: Block,
+    out: Tokens,
+    lse: Tokens,
+    target: Offset,
+    d_v: tl.constexpr,
+) -> None:
+    """The parts lie `spacing` slots apart."""
     state, total = softmax.start(1), tiles.zeros(1, d_v)
     for chunk in range(0, splits, _SPLITS_AT_ONCE):
         split = chunk + tl.arange(0, _SPLITS_AT_ONCE)
-        parts = Spot(row, Offset(split * slots, 0, 0), Offset(split * 0, 0, 0), split < splits)
+        parts = Spot(source, Offset(split * spacing, 0, 0), Offset(split * 0, 0, 0), split < splits)
         part = tiles.load(part_out, parts, d_v)
         s = tl.load(tiles.addresses(part_lse, parts), parts.keep, other=float("-inf"))
         state, p, rescale = softmax.absorb(state, s[None, :], 1.0, True)
@@ -27,7 +43,7 @@ def combine(part_out: Tokens, part_lse: Tokens, out: Tokens, lse: Tokens, sizes:
         total = updated
     factor, row_lse = softmax.finish(state, True)
     zero = tl.zeros((1,), tl.int32)
-    whole = Spot(row, Offset(zero, 0, 0), Offset(zero, 0, 0), zero == 0)
+    whole = Spot(target, Offset(zero, 0, 0), Offset(zero, 0, 0), zero == 0)
     tiles.store(out, whole, tiles.rescale(total, factor), d_v)
     if lse is not None:
         tl.store(tiles.addresses(lse, whole), row_lse)

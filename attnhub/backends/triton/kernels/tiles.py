@@ -6,6 +6,9 @@ import triton
 import triton.language as tl
 
 from attnhub.backends.triton.kernels import Block, Tile
+from attnhub.plugin import FP8_LARGEST
+
+_LARGEST = tl.constexpr(FP8_LARGEST)
 
 
 class Tokens(NamedTuple):
@@ -15,6 +18,16 @@ class Tokens(NamedTuple):
     slot_stride: Block
     token_stride: Block
     head_stride: Block
+
+
+class Strided(NamedTuple):
+    """Tokens whose entries need not lie side by side."""
+
+    base: Block
+    slot_stride: Block
+    token_stride: Block
+    head_stride: Block
+    column_stride: Block
 
 
 class Offset(NamedTuple):
@@ -56,7 +69,8 @@ def addresses(array: Tokens, spot: Spot) -> Block:
 def _part(array: Tokens, spot: Spot, width: tl.constexpr, n: tl.constexpr) -> tuple[Block, Block]:
     column = width.starts[n] + tl.arange(0, width.parts[n])
     near = array.base + _step(array, spot.origin) + _step(array, spot.near)
-    pointers = near[:, None] + column[None, :] + _step(array, spot.far)[:, None]
+    along = column * array[4] if len(array) > 4 else column  # type: ignore[misc]
+    pointers = near[:, None] + along[None, :] + _step(array, spot.far)[:, None]
     if width.starts[n] + width.parts[n] > width.size:
         return pointers, spot.keep[:, None] & (column < width.size)[None, :]
     else:
@@ -77,7 +91,10 @@ def load(array: Tokens, spot: Spot, width: tl.constexpr) -> Tile:
 def store(array: Tokens, spot: Spot, tile: Tile, width: tl.constexpr) -> None:
     for n in tl.static_range(len(width.parts)):
         pointers, mask = _part(array, spot, width, n)
-        tl.store(pointers, tile[n].to(pointers.dtype.element_ty), mask)
+        values = tile[n]
+        if pointers.dtype.element_ty.is_fp8():
+            values = tl.minimum(tl.maximum(values, -_LARGEST, tl.PropagateNan.ALL), _LARGEST, tl.PropagateNan.ALL)
+        tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -91,6 +108,11 @@ def zeros(rows: tl.constexpr, width: tl.constexpr) -> Tile:
 @triton.jit
 def cast(tile: Tile, dtype: tl.constexpr) -> Tile:
     return [part.to(tl.float32).to(dtype) for part in tile]
+
+
+@triton.jit
+def like(tile: Tile, other: Tile) -> Tile:
+    return [part.to(other[0].dtype) for part in tile]
 
 
 @triton.jit
@@ -131,5 +153,8 @@ def accumulate(total: Tile, weights: Block, tile: Tile, precision: tl.constexpr)
     weights = weights.to(tile[0].dtype)
     updated = ()
     for n in tl.static_range(len(tile)):
-        updated += (tl.dot(weights, tile[n], total[n], input_precision=precision),)
+        if weights.dtype.is_fp8():  # Hopper's fp8 sums keep some 14 bits, so each tile's starts from 0.
+            updated += (tl.dot(weights, tile[n], total[n], max_num_imprecise_acc=weights.shape[1]),)
+        else:
+            updated += (tl.dot(weights, tile[n], total[n], input_precision=precision),)
     return updated

@@ -88,9 +88,14 @@ def own_tile(work: Work, last_first: tl.constexpr, c: tl.constexpr) -> Owned:
         rows = solve(work.data, at.slot, index, c.walk.hooks)
     first_step, stop_step = 0, run.steps
     if c.split:
-        share = tl.cdiv(run.steps, work.order.splits.value)
-        first_step, stop_step = at.split * share, tl.minimum((at.split + 1) * share, run.steps)
+        first_step, stop_step = share_of(run.steps, at.split, work.order.splits.value)
     return Owned(at, index, spot, rows, run, first_step, stop_step)
+
+
+@triton.jit
+def share_of(steps: Block, split: Block, splits: Block) -> tuple[Block, Block]:
+    share = tl.cdiv(steps, splits)
+    return split * share, tl.minimum((split + 1) * share, steps)
 
 
 @triton.jit
@@ -135,11 +140,11 @@ def _run(work: Work, at: Place, walk: tl.constexpr) -> TileRange:
 
 
 @triton.jit
-def step_to(step: Block, work: Work, owned: Owned, walk: tl.constexpr) -> Step:
+def step_to(step: Block, data: Data, tables: Tables, owned: Owned, walk: tl.constexpr) -> Step:
     at, run = owned.at, owned.run
     if walk.listed:
         listed = tl.minimum(step, run.list_size - 1)
-        entry = tl.load(work.tables.steps + run.list_start + listed)
+        entry = tl.load(tables.steps + run.list_start + listed)
         first = ((entry >> 1) + step - listed) * walk.other.tile
         partial = (entry & 1) != 0
     else:
@@ -147,13 +152,13 @@ def step_to(step: Block, work: Work, owned: Owned, walk: tl.constexpr) -> Step:
         partial = first < run.full_start
     index = index_of(at.head, first, walk.other)
     if walk.hooks.on_grid:
-        keep = walk.hooks.other_valid(work.data, at.slot, index)
+        keep = walk.hooks.other_valid(data, at.slot, index)
     else:
         near, far = lanes(walk.other)
         keep = far < run.stop - first - near
         if walk.listed and walk.packed:
             keep &= far >= run.start - first - near
         if walk.gaps:
-            keep &= tl.load(work.tables.other_valid + index.base + index.lane, keep, other=0) != 0
-    spot = spot_of(work.data, at.slot, at.head, first, keep, walk.other, walk.hooks.other_tokens)
+            keep &= tl.load(tables.other_valid + index.base + index.lane, keep, other=0) != 0
+    spot = spot_of(data, at.slot, at.head, first, keep, walk.other, walk.hooks.other_tokens)
     return Step(first, index, spot, partial | (first + walk.other.tile > run.full_stop))
