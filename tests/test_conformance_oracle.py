@@ -10,11 +10,11 @@ import pytest
 
 import attnhub
 import attnhub_conformance
-from attnhub_conformance import Array, Call, Dropout, Noise, OneHot, Ramp, mask, score
+from attnhub_conformance import Array, Call, Dropout, Noise, OneHot, Pages, Ramp, Scales, mask, score
 from attnhub_conformance.arrays import contents
 from attnhub_conformance.cases.faults import KNOWN
 from attnhub_conformance.cases.pictures import PICTURES
-from attnhub_conformance.dtypes import Stored, rounded
+from attnhub_conformance.dtypes import FP8, Stored, rounded
 from attnhub_conformance.inputs import inputs, token_rows
 from attnhub_conformance.oracle import Attention
 from attnhub_conformance.reference import reference
@@ -26,6 +26,7 @@ READ_TWICE = (((4,), "float64"), ((), "float64"), ((6,), "int32"), ((2,), "float
 @pytest.mark.parametrize("name", [name for name in KNOWN if "over_65535" not in name])
 def test_oracle_gives_the_stated_results(name):
     call, stated = KNOWN[name]
+    call = call.but(d=1) if "long_sums" in name else call  # All dims are alike, and 64 of them take seconds.
     for result, values in stated.items():
         got = reference(call)[result].values
         got = (got if result in ("lse", "dsinks", "dbias") else got[..., call.values.dim]).ravel()
@@ -134,6 +135,36 @@ def test_rounding_to_bfloat16_is_torchs():
     torch = pytest.importorskip("torch")
     values = np.float32([*np.random.default_rng(0).standard_normal(999) * 1e3, 1 + 2**-8, 1 + 3 * 2**-8, 0, math.inf])
     np.testing.assert_array_equal(rounded(values, "bfloat16"), torch.tensor(values).bfloat16().double())
+
+
+def test_rounding_to_fp8_is_torchs_and_saturates():
+    torch = pytest.importorskip("torch")
+    values = np.float32([*np.geomspace(1e-4, 448, 999), *np.arange(-64, 64) / 1024, *np.arange(16, 448)])
+    np.testing.assert_array_equal(rounded(values, FP8), torch.tensor(values).to(torch.float8_e4m3fn).double())
+    assert rounded(np.array([465, -1e9, math.inf]), FP8).tolist() == [448, -448, 448]
+
+
+def test_fp8_tolerance_is_the_stated_formula():
+    call = Call(1, 1, dtype=FP8, scale=1.0, values=Ramp(q=2.0, k=(3,), v=(4,)), scales=Scales(k=-0.5, v=8.0))
+    f, logit = 2**-22 * (1 + 3), 8 * 2**-13 * 3
+    weight = math.exp(2 * logit) * (1 + 2**-4) - 1
+    np.testing.assert_allclose(reference(call)["lse"].bound, 2 * (f + 2**-22 * 3) + logit)
+    np.testing.assert_allclose(reference(call)["out"].bound, 32 * (2 * (2**-7 + f) + weight))
+    cache = call.but(dtype="float16", kv_dtype=FP8)
+    np.testing.assert_allclose(reference(cache)["out"].bound, 32 * 2 * (2**-10 + f), rtol=1e-4)
+    out = reference(cache.but(out_dtype=FP8, scales=Scales(out=-1e3)))["out"]
+    assert (out.values == -448).all()
+    assert (out.bound == 28).all()
+
+
+def test_pool_holds_each_key_where_its_table_says_and_nothing_else():
+    call = Call(1, 9, b=2, d=1, kv_lengths=(8, 2), values=Ramp(), mask=mask("sliding_window", 4))
+    arrays = inputs(call.but(pages=Pages(3, freed=True)))
+    table, pool = arrays["page_table"].values, arrays["v"].values[:, :, 0, 0]
+    np.testing.assert_array_equal(pool[table[0, 1:]], [[4, 5, 6], [7, 8, math.nan]])
+    np.testing.assert_array_equal(pool[table[1, 0]], [1, 2, math.nan])
+    assert np.isfinite(pool).sum() == 7
+    assert not 0 <= table[0, 0] < len(pool)
 
 
 def test_tolerance_is_the_stated_formula():

@@ -31,13 +31,13 @@ def test_cases_have_names_of_their_own_and_a_call_each():
 
 def test_quick_tier_compiles_a_bounded_number_of_structures():
     parts = filter(None, (case.within("quick", "torch") for case in all_cases("quick")))
-    assert len({call.structure() for case in parts for call in case.calls}) <= 105
+    assert len({call.structure() for case in parts for call in case.calls}) <= 145
 
 
 def test_random_cases_repeat_and_are_rebuilt_by_the_lines_that_reproduce_them():
     drawn = [case for case in all_cases("quick") if case.feature == "random"]
-    assert len({case.calls for case in drawn}) == 6
-    assert drawn[:3] == [case for case in all_cases("core") if case.feature == "random"]
+    assert len({case.calls for case in drawn}) == 8
+    assert [*drawn[:3], drawn[6]] == [case for case in all_cases("core") if case.feature == "random"]
     for case in drawn:
         _, line = lines_to_reproduce(Job(case, "it's", "torch", "cpu"), "quick")
         names = vars(attnhub_conformance) | {"reproduce": lambda *arguments: arguments}

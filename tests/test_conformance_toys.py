@@ -9,14 +9,20 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import attnhub
+from attnhub.dispatch.registry import registry
 from attnhub.plugin import Backend, Capabilities, Gradients
+from attnhub.spec.host import Host
+from attnhub_conformance import Nonconformance, reproduce
+from attnhub_conformance.cases.faults import KNOWN
 
 torch = pytest.importorskip("torch")
 
 FEATURES = {"causal", "window", "align_start", "softcap", "lse", "lse_gradient", "deterministic"}
+FP8 = torch.float8_e4m3fn
 
 
 class Toy(Backend):
@@ -85,6 +91,47 @@ class Toy(Backend):
         return run
 
 
+class Fp8Toy(Backend):
+    """It takes all the liberties that fp8's tolerance states, unless a bug takes more."""
+
+    api_version = 1
+    capabilities = (
+        Capabilities(
+            passes={"forward"},
+            frameworks={"torch"},
+            dtypes={"bfloat16", "float8_e4m3fn"},
+            features={"causal", "align_end", "grouped_heads", "lse", "out_dtype", "scales", "fp8_cache"},
+        ),
+    )
+
+    def __init__(self, bug):
+        self.name = self.bug = bug
+
+    def rounded(self, w):
+        if self.bug == "weights_cast_straight":
+            return w.to(FP8).float()
+        tiles = [w] if self.bug == "weights_scaled_by_row" else w.split(128, -1)
+        factors = [256 / tile.amax(-1, keepdim=True).clamp(min=1e-30) for tile in tiles]
+        return torch.cat([(tile * x).to(FP8).float() / x for tile, x in zip(tiles, factors, strict=True)], -1)
+
+    def forward(self, problem, config):
+        def run(q, k, v, arrays):
+            inner, outer = 1.0, 1.0
+            if problem.scales and self.bug != "scales_ignored":
+                at = Host(problem, lambda slot: arrays[slot].tolist(), np.arange(problem.b)[:, None])
+                inner, outer = (torch.tensor(x).float() for x in at(problem.scales))
+            q = q.to(FP8) if self.bug == "quantised_q" else q
+            q, k, v = (x.float().repeat_interleave(problem.hq // x.shape[2], 2).transpose(1, 2) for x in (q, k, v))
+            s = problem.scale * inner * (q @ k.mT)
+            if problem.window:
+                s.masked_fill_(torch.ones(s.shape[-2:]).tril(problem.sk - problem.sq) == 0, -math.inf)
+            w = (s - s.amax(-1, keepdim=True)).exp()
+            out = outer * (self.rounded(w) if "float8" in problem.dtype else w) @ v / w.sum(-1, keepdim=True)
+            return out.transpose(1, 2).to(getattr(torch, problem.out_dtype)), s.logsumexp(-1)
+
+        return run
+
+
 # Each bug, with a case that must catch it and what that case must say.
 PLANTED = {
     "dropped_last_key": ("plain.partial_last_tile", "out["),
@@ -97,6 +144,12 @@ PLANTED = {
     "dropped_dlse": ("lse.has_a_gradient", "dq["),
     "overwritten_input": ("plain.inference", "though it is an input"),
     "changing_bits": ("deterministic.ungrouped", "on run 2"),
+}
+PLANTED_IN_FP8 = {
+    "scales_ignored": "fp8.scales_apply_in_every_layout",
+    "weights_cast_straight": KNOWN["fp8.long_sums_neither_drift_nor_underflow-2"].call.but(d=1),
+    "weights_scaled_by_row": KNOWN["fp8.long_sums_neither_drift_nor_underflow-1"].call.but(d=1),
+    "quantised_q": "fp8.cache_leaves_q_unquantised",
 }
 
 
@@ -157,6 +210,15 @@ def test_failures_reach_the_exit_status_and_every_report(planted):
     assert "--backend no_softcap --framework torch --device cpu --tier core -k softcap.float16" in done.stdout
     markdown = (folder / "r.md").read_text()
     assert all(f"    {bug}/torch {case}\n" in markdown for bug, (case, _) in PLANTED.items())
+
+
+@pytest.mark.parametrize(("bug", "case"), PLANTED_IN_FP8.items(), ids=list(PLANTED_IN_FP8))
+def test_planted_fp8_bug_is_caught_where_the_stated_liberties_pass(monkeypatch, bug, case):
+    for name in (bug, "right_in_fp8"):
+        monkeypatch.setitem(registry().backends, name, Fp8Toy(name))
+    assert 0 < reproduce(case, "right_in_fp8", "torch", "cpu") < 1
+    with pytest.raises(Nonconformance, match=r"out\["):
+        reproduce(case, bug, "torch", "cpu")
 
 
 def test_crash_costs_one_case(environment, tmp_path):

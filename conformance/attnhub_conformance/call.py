@@ -8,9 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from attnhub_conformance.dtypes import FP8
+
 Layout = Literal["bshd", "bhsd", "packed"]
 Loss = Literal["out", "lse", "both"] | None
-View = Literal["transposed", "mirrored", "expanded", "scalar", "stepped", "shifted", "padded", "fused", "far"]
+View = Literal[
+    "transposed", "mirrored", "expanded", "scalar", "stepped", "shifted", "padded", "fused", "interleaved", "far"
+]
 
 LAYOUT_ARRAYS = ("lengths", "kv_lengths", "cu_seqlens", "cu_seqlens_k")
 
@@ -65,6 +69,25 @@ class Key(Record):
 class Dropout(Record):
     rate: float
     seed: Array | Key | int | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Scales(Record):
+    q: Array | Noise | float | None = None
+    k: Array | Noise | float | None = None
+    v: Array | Noise | float | None = None
+    out: Array | Noise | float | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Pages(Record):
+    """Pools with a page for every entry of the table, and `spare` more."""
+
+    size: int
+    order: Literal["bshd", "bhsd"] = "bshd"
+    spare: int = 2
+    numbers: tuple[int, ...] | None = None  # of the pages in use, in the table's order; by default, shuffled
+    freed: bool = False  # the pages wholly behind a sequence's windows are unused storage
 
 
 @dataclass(frozen=True, repr=False)
@@ -141,6 +164,7 @@ class Ramp(Record):
     v: tuple[float, ...] | None = None
     dim: int = 0
     by_head: bool = False
+    first: tuple[float, float] | None = None  # k[0] and v[0], where they differ from the rest
 
 
 @dataclass(frozen=True, repr=False)
@@ -150,7 +174,10 @@ class OneHot(Record):
 
 @dataclass(frozen=True, repr=False)
 class Call(Record):
-    """Sizes, spec and contents of one call. Under "packed", `sq` and `sk` count all tokens and `b` is unused."""
+    """Sizes, spec and contents of one call. Under "packed", `sq` and `sk` count all tokens and `b` is unused.
+
+    With `pages`, `layout` is q's alone, and each of the `b` sequences has room for `sk` keys, a whole number of pages.
+    """
 
     sq: int
     sk: int
@@ -161,8 +188,11 @@ class Call(Record):
     d: int = 64
     d_v: int | None = None
     dtype: str = "float16"
+    kv_dtype: str | None = None
+    latent: bool = False  # v is a view of k's first d_v dims
 
     layout: Layout = "bshd"
+    pages: Pages | None = None
     lengths: tuple[int, ...] | None = None
     kv_lengths: tuple[int, ...] | None = None
     cu_seqlens: tuple[int, ...] | None = None
@@ -179,6 +209,7 @@ class Call(Record):
     score: Score | None = None
     bias: Array | Noise | None = None
     dropout: Dropout | None = None
+    scales: Scales | None = None
     out_dtype: str | None = None
     deterministic: bool = False
 
@@ -201,8 +232,24 @@ class Call(Record):
         return self.d_v or self.d
 
     @property
+    def key_dtype(self) -> str:
+        return self.kv_dtype or self.dtype
+
+    @property
+    def usual_result_dtype(self) -> str:
+        return "bfloat16" if self.dtype == FP8 else self.dtype
+
+    @property
     def result_dtype(self) -> str:
-        return self.out_dtype or self.dtype
+        return self.out_dtype or self.usual_result_dtype
+
+    @property
+    def packed_keys(self) -> bool:
+        return self.layout == "packed" and not self.pages
+
+    @property
+    def has_gradients(self) -> bool:
+        return not (self.pages or self.scales or FP8 in (self.key_dtype, self.result_dtype))
 
     @property
     def lse_dtype(self) -> str:
@@ -227,6 +274,8 @@ class Call(Record):
                 arrays.update(value.arrays(field.name))
             elif isinstance(value, Dropout) and isinstance(value.seed, Array):
                 arrays["seed"] = value.seed
+            elif isinstance(value, Scales):
+                arrays |= {f"scales.{name}": x for name, x in vars(value).items() if isinstance(x, Array | Noise)}
             elif field.name in LAYOUT_ARRAYS and value is not None:
                 arrays[field.name] = Array(value, self.index_dtype)
         return arrays
@@ -242,7 +291,8 @@ class Call(Record):
         features = (self.align == "end", bool(self.softcap), self.result_dtype, self.deterministic, self.has_dlse)
         spread = tuple(size == 1 for size in self.bias.shape or ()) if self.bias else None
         terms = (_outline(self.mask), _outline(self.score), spread, self.frozen, bool(self.dropout))
-        return (self.dtype, self.d, self.value_size, self.group, terms, arrays, features)
+        inference = (self.key_dtype, self.pages and self.pages.size, bool(self.scales))
+        return (self.dtype, self.d, self.value_size, self.group, terms, arrays, features, inference)
 
 
 def _outline(node: object) -> object:

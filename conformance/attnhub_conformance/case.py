@@ -31,6 +31,8 @@ Scenario = Literal[
     "side_stream",
     "graph",
     "other_device",
+    "many_queries",
+    "large_pool",
 ]
 
 
@@ -38,7 +40,7 @@ class Damage(NamedTuple):
     """Sets `array[at]` to `value`, which spoils `sequence` and must spoil no other."""
 
     array: str
-    at: int
+    at: int | tuple[int, int]
     value: float
     sequence: int
 

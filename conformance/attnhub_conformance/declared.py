@@ -30,6 +30,6 @@ class Declared:
             one.capturable for one in capabilities if not one.reasons(problem)
         )
         learned = () if call.frozen else problem.differentiable
-        self.backward = covers(for_backward(problem, dlse=call.has_dlse, differentiated=learned))
+        self.backward = call.has_gradients and covers(for_backward(problem, dlse=call.has_dlse, differentiated=learned))
         lse = covers(dataclasses.replace(problem, features=problem.features | {"lse"}))
         self.forms = {Form.GRADIENTS: lse and self.backward, Form.LSE: lse, Form.OUT: covers(problem)}

@@ -1,4 +1,4 @@
-"""Floating-point formats, in numpy alone: numpy has no bfloat16."""
+"""Floating-point formats, in numpy alone: numpy has no bfloat16 and no fp8."""
 
 from typing import Any, NamedTuple
 
@@ -8,13 +8,16 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Values = NDArray[Any]
 
+FP8, FP8_LARGEST = "float8_e4m3fn", 448.0
+
 
 class Format(NamedTuple):
     eps: float  # the gap between 1 and the next number
-    tiny: float  # the most that a small number can lose: float16 keeps subnormals, the others may flush them
+    tiny: float  # the most that a small number can lose: float16 and fp8 keep subnormals, others may flush them
 
 
 FORMATS = {
+    FP8: Format(2.0**-3, 2.0**-10),
     "float16": Format(2.0**-10, 2.0**-25),
     "bfloat16": Format(2.0**-7, 2.0**-126),
     "float32": Format(2.0**-23, 2.0**-126),
@@ -23,7 +26,11 @@ FORMATS = {
 
 
 def rounded(values: Values, dtype: str) -> Floats:
-    """The nearest numbers that `dtype` holds, as float64."""
+    """The nearest numbers that `dtype` holds, as float64. fp8 saturates."""
+    if dtype == FP8:
+        values = values.astype(np.float64).clip(-FP8_LARGEST, FP8_LARGEST)
+        gap = np.ldexp(1.0, np.maximum(np.frexp(values)[1] - 4, -9))
+        return np.asarray(np.rint(values / gap) * gap)
     if dtype != "bfloat16":
         return values.astype(dtype).astype(np.float64)
     fraction, exponent = np.frexp(values.astype(np.float64))

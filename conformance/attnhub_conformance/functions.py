@@ -69,6 +69,13 @@ def window_per_head(ops: X, b: X, h: X, i: X, j: X, widths: X) -> X:
 
 
 @_named
+def tree(ops: X, b: X, h: X, i: X, j: X, ancestors: X, *, q_len: X, kv_len: X) -> X:
+    """Speculative decoding: the last keys are the draft's, and a query sees its ancestors among those."""
+    draft = j - (kv_len - q_len)
+    return (draft < 0) | ancestors[i, draft]
+
+
+@_named
 def every_op(ops: X, s: X, b: X, h: X, i: X, j: X, gain: X) -> X:
     far = ops.to_float(i - j)
     smooth = ops.tanh(s) + ops.sigmoid(s * gain) + ops.sin(s + h) * ops.cos(far / 64 - s) + ops.exp(-(s**2))

@@ -22,10 +22,12 @@ class Grid:
         self.b, self.h = batch.numbers[:, None, None, None], np.arange(call.hq)[:, None, None]
         self.i, self.j = np.arange(self.q_length)[:, None], np.arange(self.k_length)
         self.q_offset = self.per_sequence(call.q_offset or 0)
-        self.p = self.i + (self.k_length - self.q_length if call.align == "end" else self.q_offset)
+        at_the_end = call.align == "end" or (call.pages and call.align is None and call.q_offset is None)
+        self.p = self.i + (self.k_length - self.q_length if at_the_end else self.q_offset)
         self.r = self.j + self.per_sequence(call.kv_offset or 0)
         self.q_start, self.kv_start = (
-            rows[:, :1].sum(1)[:, None, None, None] * (call.layout == "packed") for rows in (batch.q_rows, batch.k_rows)
+            rows[:, :1].sum(1)[:, None, None, None] * packed
+            for rows, packed in ((batch.q_rows, call.layout == "packed"), (batch.k_rows, call.packed_keys))
         )
 
     def read(self, array: Array | Noise, *trailing: Any, name: str = "") -> Any:

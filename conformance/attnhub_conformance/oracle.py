@@ -6,7 +6,7 @@ import numpy as np
 
 from attnhub_conformance.arithmetic import Bounded, Ops, Site
 from attnhub_conformance.arrays import contents
-from attnhub_conformance.call import Call
+from attnhub_conformance.call import Array, Call, Noise
 from attnhub_conformance.dtypes import Floats, Stored, Values
 from attnhub_conformance.grid import Grid
 from attnhub_conformance.scoring import CAPPED, dropout_factors, scored
@@ -22,8 +22,20 @@ def row_sums(matrices: Floats) -> Floats:
     return np.asarray(matrices.sum(-1, keepdims=True))
 
 
+def _multiplier(call: Call, batch: Batch, given: Array | Noise | float | None) -> Floats | float:
+    """One of the scales, for each sequence and query head."""
+    if not isinstance(given, Array | Noise):
+        return 1.0 if given is None else given
+    values = np.atleast_2d(contents(given))
+    sequences, heads = values.shape
+    return values[np.ix_(batch.numbers % sequences, np.arange(call.hq) * heads // call.hq)][..., None, None]
+
+
 class Attention:
-    """Every term of the formula for one batch of sequences, each `[n, hq, rows, columns]`."""
+    """Every term of the formula for one batch of sequences, each `[n, hq, rows, columns]`.
+
+    q, k and v have their scales in them, and v has out's too.
+    """
 
     def __init__(self, call: Call, batch: Batch, rows: Mapping[str, Stored]) -> None:
         def gather(name: str, index: Values, repeats: int = 1) -> Floats:
@@ -33,6 +45,9 @@ class Attention:
         self.q, self.dout = gather("q", batch.q_rows), gather("dout", batch.q_rows)
         self.k, self.v = gather("k", batch.k_rows, call.group), gather("v", batch.k_rows, call.group)
         self.dlse = gather("dlse", batch.q_rows)[..., None]
+        if scales := call.scales:
+            for array, given in ((self.q, scales.q), (self.k, scales.k), (self.v, scales.v), (self.v, scales.out)):
+                array *= _multiplier(call, batch, given)
 
         x = self.scale * (self.q @ transposed(self.k))
         self.tanh = np.tanh(x / call.softcap) if call.softcap else np.zeros(())
@@ -67,6 +82,8 @@ class Attention:
         """Gradients of keys are per query head here, and those of sinks per query."""
         dropped = self.w * self.dropout
         out = dropped @ self.v
+        if not self.grid.call.has_gradients:
+            return {"out": out, "lse": self.lse}
         delta = row_sums(self.dout * out) - self.dlse
         ds = self.w * (self.dropout * (self.dout @ transposed(self.v)) - delta)
         pulled = {name: ds * slope.value for name, slope in self.slopes(self.score.slopes).items()}

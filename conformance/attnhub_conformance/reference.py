@@ -8,11 +8,11 @@ import numpy as np
 
 from attnhub_conformance.arrays import contents
 from attnhub_conformance.call import Call
-from attnhub_conformance.dtypes import Floats
+from attnhub_conformance.dtypes import FP8, Floats
 from attnhub_conformance.inputs import token_rows
 from attnhub_conformance.oracle import Attention
 from attnhub_conformance.sequences import Batch, batches, laid_out
-from attnhub_conformance.tolerance import bounds, logit_error
+from attnhub_conformance.tolerance import bounds, logit_error, saturated
 
 
 class Expected(NamedTuple):
@@ -30,6 +30,8 @@ def reference(call: Call) -> Mapping[str, Expected]:
     for name, array in (({"sinks": call.sinks} if call.sinks else {}) | call.learned()).items():
         shape = contents(array).shape
         expected[f"d{name}"] = Expected(np.zeros(shape), np.zeros(shape), array.dtype)
+    if not call.has_gradients:
+        expected = {name: expected[name] for name in ("out", "lse")}
 
     parts = [(batch, Attention(call, batch, rows)) for batch in batches(call)]
     f = logit_error(call, (part for _, part in parts))
@@ -38,6 +40,8 @@ def reference(call: Call) -> Mapping[str, Expected]:
         for name, (values, bound, _) in expected.items():
             _scatter(call, batch, name, results[name], values)
             _scatter(call, batch, name, allowed[name], bound)
+    if call.result_dtype == FP8:
+        expected["out"] = Expected(*saturated(*expected["out"][:2]), FP8)
     return {
         name: Expected(laid_out(call, name, values), laid_out(call, name, bound), dtype)
         for name, (values, bound, dtype) in expected.items()

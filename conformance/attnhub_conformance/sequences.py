@@ -1,7 +1,8 @@
 """Where each sequence's tokens are stored.
 
 The suite holds every array as rows of tokens, `[tokens, heads, ...]`, whatever the layout. A layout then comes down to
-which rows each sequence owns, and to a reshape on the way to the framework.
+which rows each sequence owns, and to a reshape on the way to the framework. Paged keys are dense rows here, which
+`paging.py` then deals into a pool.
 """
 
 from dataclasses import dataclass
@@ -25,7 +26,8 @@ def batches(call: Call) -> list[Batch]:
     alike = call.sq == call.sk
     kv_lengths = call.lengths if call.kv_lengths is None and alike else call.kv_lengths
     q_starts, q_lengths = _extents(call.b, call.sq, call.cu_seqlens, call.lengths)
-    k_starts, k_lengths = _extents(call.b, call.sk, call.cu_seqlens_k or call.cu_seqlens, kv_lengths)
+    k_offsets = (call.cu_seqlens_k or call.cu_seqlens) if call.packed_keys else None
+    k_starts, k_lengths = _extents(call.b, call.sk, k_offsets, kv_lengths)
     found = []
     for q_length, k_length in sorted(set(zip(q_lengths.tolist(), k_lengths.tolist(), strict=True))):
         numbers = np.flatnonzero((q_lengths == q_length) & (k_lengths == k_length))
@@ -41,15 +43,20 @@ def _extents(
     return edges[:-1], np.diff(edges) if lengths is None else np.array(lengths)
 
 
-def row_count(call: Call, size: int) -> int:
-    """How many rows hold the queries (`size` is sq) or the keys (sk)."""
-    return size if call.layout == "packed" else call.b * size
+def query_rows(call: Call) -> int:
+    return call.sq if call.layout == "packed" else call.b * call.sq
+
+
+def key_rows(call: Call) -> int:
+    return call.sk if call.packed_keys else call.b * call.sk
 
 
 def laid_out(call: Call, name: str, rows: Values) -> Values:
     """Rows of tokens, in the shape that the array `name` has in the call's layout."""
     if name.removeprefix("d") not in ("q", "k", "v", "out", "lse"):  # one of the spec's arrays
         return rows
+    if call.pages and name in ("k", "v"):
+        return rows.reshape(call.b, call.sk // call.pages.size, call.pages.size, *rows.shape[1:])
     per_head = name.endswith("lse")
     if call.layout == "packed":
         return rows.T if per_head else rows

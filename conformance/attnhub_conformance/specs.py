@@ -13,11 +13,14 @@ _OPERATORS: dict[str, Callable[..., Any]] = {"&": operator.and_, "|": operator.o
 
 
 def build_spec(call: Call, arrays: Mapping[str, Any]) -> attnhub.Spec:
-    """`arrays` holds a framework's array for each name in `call.spec_arrays()`."""
+    """`arrays` holds a framework's array for each name in `call.spec_arrays()`, and any page table."""
     given = {name: arrays[name] for name in LAYOUT_ARRAYS if name in arrays}
-    layout: str | attnhub.Dense | attnhub.Packed = call.layout
-    if given:
+    layout: str | attnhub.Dense | attnhub.Packed | attnhub.Paged = call.layout
+    if call.pages:
+        layout = attnhub.Paged(arrays["page_table"], **given, order=call.pages.order)
+    elif given:
         layout = attnhub.Packed(**given) if call.layout == "packed" else attnhub.Dense(call.layout, **given)
+    scales = call.scales and {name: arrays.get(f"scales.{name}", x) for name, x in vars(call.scales).items()}
     return attnhub.Spec(
         layout=layout,
         mask=_build(call.mask, arrays, "mask"),
@@ -30,6 +33,7 @@ def build_spec(call: Call, arrays: Mapping[str, Any]) -> attnhub.Spec:
         score=_build(call.score, arrays, "score"),
         bias=arrays.get("bias"),
         dropout=attnhub.Dropout(call.dropout.rate, _seed(call.dropout, arrays)) if call.dropout else None,
+        scales=attnhub.Scales(**scales) if scales else None,
         out_dtype=call.out_dtype,
         deterministic=call.deterministic,
     )

@@ -32,7 +32,8 @@ class Trial:
     def put(self, call: Call, stored: Mapping[str, Stored] | None = None) -> Arrays:
         """The call's inputs, or `stored` in their place, on the device."""
         self.call, views = call, dict(call.views)
-        return {name: self.driver.put(each, views.get(name)) for name, each in (stored or inputs(call)).items()}
+        arrays = {name: self.driver.put(each, views.get(name)) for name, each in (stored or inputs(call)).items()}
+        return arrays | {"v": arrays["k"][..., : call.value_size]} if call.latent else arrays
 
     def get(self, arrays: Arrays) -> dict[str, Stored]:
         return {name: self.driver.get(array) for name, array in arrays.items()}

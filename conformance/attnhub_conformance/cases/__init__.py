@@ -3,10 +3,14 @@
 import importlib.util
 
 from attnhub_conformance.case import Case
-from attnhub_conformance.cases import faults, features, flexible_masks, pictures, runtime, scores
+from attnhub_conformance.cases import faults, features, flexible_masks, inference, pictures, runtime, scores
 
 WRITTEN = (*faults.CASES, *pictures.CASES, *features.CASES, *flexible_masks.CASES, *scores.CASES, *runtime.CASES)
-GROUPS = {"flexible": {case.feature for case in (*flexible_masks.CASES, *scores.CASES)}}  # features, for `-k`
+WRITTEN += inference.CASES
+GROUPS = {  # features, for `-k`
+    "flexible": {case.feature for case in (*flexible_masks.CASES, *scores.CASES)},
+    "inference": {case.feature for case in inference.CASES},
+}
 CAN_DRAW = importlib.util.find_spec("hypothesis") is not None
 
 

@@ -2,18 +2,21 @@
 
 import functools
 import operator
+from collections.abc import Callable
 
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 
-from attnhub_conformance.call import Array, Call, Dropout, Mask, Noise, Normal, mask, score
+from attnhub_conformance.call import Array, Call, Dropout, Mask, Noise, Normal, Pages, Scales, mask, score
 from attnhub_conformance.case import Case
-from attnhub_conformance.cases.parts import CAUSAL, packed, sinks
+from attnhub_conformance.cases.parts import CAUSAL, packed, paged, sinks
+from attnhub_conformance.dtypes import FP8
 from attnhub_conformance.grid import Grid
 from attnhub_conformance.sequences import batches
 from attnhub_conformance.visibility import visible
 
 COUNTS = {"core": 3, "quick": 6, "full": 120}
+INFERENCE_COUNTS = {"core": 1, "quick": 2, "full": 40}
 SMALL = (5, 17, 1, 2, 16, 31, 33, 40)
 LARGE = (129, 1, 7, 63, 64, 65, 127, 128, 200, 257, 300)
 
@@ -121,7 +124,32 @@ def calls(draw: st.DrawFn, lengths: tuple[int, ...]) -> Call:
     return call.but(mask=draw(_masks(call, b)), sinks=draw(st.none() | st.just(sinks(call.hq))))
 
 
-def _draw(number: int) -> Call:
+@st.composite
+def inference_calls(draw: st.DrawFn, lengths: tuple[int, ...]) -> Call:
+    """A valid call with any of pages, scales and fp8."""
+    call = draw(calls(lengths))
+    b = len(call.cu_seqlens) - 1 if call.cu_seqlens else call.b
+    if draw(st.sampled_from([True, True, False])):
+        pages = Pages(draw(st.sampled_from([16, 1, 3, 48, 256])), draw(st.sampled_from(["bshd", "bhsd"])))
+        queries, keys = (draw(st.tuples(*[st.sampled_from((*lengths, 0))] * b)) for _ in range(2))
+        assume(any(queries))
+        call = paged(call.but(cu_seqlens_k=None, bias=None), pages, queries, keys, room=1)
+        reach = st.integers(1, max(lengths))
+        masks = st.builds(mask, st.sampled_from(["sliding_window", "chunks"]), reach) | st.just(CAUSAL)
+        call = call.but(mask=draw(masks if call.layout == "packed" else _masks(call, b)))
+
+    def multiplier(heads: int) -> st.SearchStrategy[Noise | float | None]:
+        shapes = st.sampled_from([(), (call.hk,), (b, heads)])
+        arrays = st.builds(Noise, shapes, low=st.just(-2), high=st.just(2), seed=st.integers(0, 99))
+        return arrays | st.sampled_from([0.375, -1.5, None])
+
+    dtype, kv_dtype = draw(st.sampled_from([("bfloat16", FP8), ("float16", FP8), (FP8, None), (call.dtype, None)]))
+    scales = Scales(*(draw(multiplier(heads)) for heads in (call.hq, call.hk, call.hk, call.hq)))
+    out_dtype = draw(st.sampled_from([None, None, FP8, "float32"]))
+    return call.but(dtype=dtype, kv_dtype=kv_dtype, scales=scales, out_dtype=out_dtype)
+
+
+def _draw(number: int, strategy: Callable[[tuple[int, ...]], st.SearchStrategy[Call]], small: int) -> Call:
     """Each call has a seed of its own, since hypothesis follows an example with near copies of it."""
     drawn: list[Call] = []
 
@@ -129,7 +157,7 @@ def _draw(number: int) -> Call:
     @settings(
         max_examples=2, database=None, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
     )
-    @given(calls(SMALL if number < COUNTS["core"] else LARGE))
+    @given(strategy(SMALL if number < small else LARGE))
     def collect(call: Call) -> None:
         shown = [visible(Grid(call, batch)) for batch in batches(call)]
         assume(sum(keep.sum() for keep in shown) > 8 and not all(keep.all() for keep in shown))
@@ -140,4 +168,8 @@ def _draw(number: int) -> Call:
 
 
 def draw_cases(tier: str) -> list[Case]:
-    return [Case(f"random.{number}", (_draw(number),)) for number in range(COUNTS[tier])]
+    return [
+        Case(f"random.{prefix}{number}", (_draw(number, strategy, counts["core"]),))
+        for prefix, strategy, counts in (("", calls, COUNTS), ("inference_", inference_calls, INFERENCE_COUNTS))
+        for number in range(counts[tier])
+    ]

@@ -8,11 +8,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from attnhub_conformance.call import Array, Call, Mask, Normal, Ramp, View, mask
+from attnhub_conformance.call import Array, Call, Mask, Normal, Pages, Ramp, Scales, View, mask
 from attnhub_conformance.case import Case
-from attnhub_conformance.cases.parts import CAUSAL, TORCH, packed, runs
+from attnhub_conformance.cases.parts import CAUSAL, TORCH, packed, paged, runs
+from attnhub_conformance.dtypes import FP8
 
 INF = math.inf
+_FILLS = ("0", "nan", "inf")
 
 
 class Known(NamedTuple):
@@ -72,6 +74,24 @@ _DOCUMENTS = CAUSAL & mask("segments", runs([(0, 2), (1, 3)]))
 _CACHE = ramp(1, 64, kv_lengths=(17,))
 _BY_HEAD = Call(1, 2, hk=2, group=7, values=Ramp(by_head=True))
 _MANY = 65536
+_TWO_PAGES = paged(ramp(1), Pages(16, numbers=(2, 0)), 1, (17,))
+_BEHIND = paged(ramp(1, mask=mask("window", 3, 0)), Pages(16, freed=True), 1, (33,))
+_LAST_PAGE = paged(ramp(1), Pages(16), 1, (16,))
+_STORED = logits(0, 4, dtype=FP8, scales=Scales(2.0, 0.125, 0.5))
+_LONG = 131072
+
+
+def _tail(logit: float) -> Call:
+    """Key 0 has logit 0 and v = 0. The many others have this logit and v = 1."""
+    values = Ramp(q=1.0, k=(logit,), v=(1,), first=(0, 0))
+    return Call(1, _LONG, dtype=FP8, scale=1.0, values=values)
+
+
+_LONG_SUMS = (
+    known(Call(1, _LONG, dtype=FP8, scale=1.0, values=Ramp(v=(1,))), out=1, lse=11.783502),
+    known(_tail(-14), out=0.098278, lse=0.103449),
+    known(_tail(-8), out=0.977763, lse=3.805983),
+)
 
 _ROWS = (
     _row(
@@ -170,8 +190,8 @@ _ROWS = (
     ),
     _row(
         "lengths.unused_slots_change_no_bit",
-        *(known(_CACHE.but(unused=fill), out=9, lse=2.833213) for fill in ("0", "nan", "inf")),
-        calls=tuple(_CACHE.but(unused=fill) for fill in ("0", "nan", "inf")),
+        *(known(_CACHE.but(unused=fill), out=9, lse=2.833213) for fill in _FILLS),
+        calls=tuple(_CACHE.but(unused=fill) for fill in _FILLS),
         scenario="same_bits",
     ),
     _row(
@@ -279,6 +299,51 @@ _ROWS = (
         "key_padding.left_padding_in_a_static_cache",
         known(_static_cache(4, 0), out=[0, 0, 3, 3.5]),
         known(_static_cache(1, 4), out=4, lse=1.098612),
+    ),
+    *(
+        _row(
+            name,
+            *(known(call.but(unused=fill), out=out, lse=lse) for fill in _FILLS),
+            calls=tuple(call.but(unused=fill) for fill in _FILLS),
+            scenario="same_bits",
+        )
+        for name, call, out, lse in (
+            ("paged.unused_slots_pages_and_entries_change_no_bit", _TWO_PAGES, 9, 2.833213),
+            ("paged.page_behind_the_window_changes_no_bit", _BEHIND, 31.5, 1.386294),
+        )
+    ),
+    _row(
+        "paged.pool_past_2_to_the_31_is_read_in_place",
+        known(_LAST_PAGE, out=8.5, lse=2.772589),
+        more=[_LAST_PAGE.but(values=Normal(), views=(("k", "padded"), ("v", "interleaved")))],
+        scenario="large_pool",
+        frameworks=TORCH,
+        gpus=1,
+    ),
+    _row(
+        "paged.sinks_count_once_over_split_keys",
+        *(
+            known(paged(_one_sink(n, 0.0, values=Ramp(v=(1024,))), Pages(16), 1, (n,)), out=512, lse=0.693147)
+            for n in (1024, 128, 8192)
+        ),
+        core=1,
+    ),
+    _row(
+        "fp8.scales_apply_in_every_layout",
+        *(
+            known(call, out=0.865529, lse=1.313262)
+            for call in (_STORED, packed(_STORED, (1,), (2,)), paged(_STORED, Pages(16), 1, (2,)))
+        ),
+        core=3,
+    ),
+    *(
+        _row(name, *_LONG_SUMS, calls=tuple(fact.call for fact in _LONG_SUMS), core=0, **fields)
+        for name, fields in dict[str, Any](
+            {
+                "fp8.long_sums_neither_drift_nor_underflow": {},
+                "fp8.long_sums_without_a_split": {"scenario": "many_queries", "gpus": 1},
+            }
+        ).items()
     ),
 )
 

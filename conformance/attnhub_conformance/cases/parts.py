@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from attnhub_conformance.call import Array, Call, Normal, mask
+from attnhub_conformance.call import Array, Call, Normal, Pages, mask
 from attnhub_conformance.case import Case
 
 Shapes = tuple[tuple[int, int], ...]
@@ -49,6 +49,20 @@ def packed(call: Call, queries: Sequence[int], keys: Sequence[int] | None = None
         cu_seqlens=offsets(queries),
         cu_seqlens_k=None if keys is None else offsets(keys),
     )
+
+
+def paged(call: Call, pages: Pages, queries: Sequence[int] | int, keys: Sequence[int], room: int = 0) -> Call:
+    """`call` over a cache of these lengths, with room for at least `room` keys each. q keeps `call`'s layout.
+
+    A single number of queries needs no lengths. Packed queries have two unused rows after the last.
+    """
+    entries = -(-max(*keys, room) // pages.size)
+    call = call.but(pages=pages, b=len(keys), sk=entries * pages.size, kv_lengths=tuple(keys))
+    if isinstance(queries, int):
+        return call.but(layout=pages.order, sq=queries)
+    if call.layout == "packed":
+        return call.but(sq=sum(queries) + 2, cu_seqlens=offsets(queries))
+    return call.but(layout=pages.order, sq=max(queries), lengths=tuple(queries))
 
 
 def runs(*rows: Sequence[tuple[float, int]], dtype: str = "int32") -> Array:

@@ -56,6 +56,8 @@ def viewed(tensor: torch.Tensor, view: View) -> torch.Tensor:
     *outer, last = tensor.shape
     if view == "far":  # the third batch entry starts 2^31 elements in
         room = tensor.new_empty_strided(tensor.shape, (2**30, *tensor.stride()[1:]))
+    elif view == "interleaved":  # one half of a pool whose pages hold k and v in turn
+        room = _spoil(tensor.new_empty((len(tensor), 2, *tensor.shape[1:])))[:, 1]
     elif view == "shifted":
         room = _spoil(tensor.new_empty(tensor.numel() + 1))[1:].view(tensor.shape)
     else:

@@ -15,7 +15,7 @@ from attnhub_conformance.drivers.base import Arrays, Form, attend
 from attnhub_conformance.dtypes import Stored
 from attnhub_conformance.inputs import inputs
 from attnhub_conformance.reference import Expected, reference
-from attnhub_conformance.sequences import batches, laid_out, row_count
+from attnhub_conformance.sequences import batches, laid_out, query_rows
 from attnhub_conformance.specs import build_spec
 from attnhub_conformance.trial import Trial
 
@@ -42,6 +42,19 @@ def repeat(trial: Trial, case: Case) -> None:
             for run in range(2, 31 if trial.driver.gpus else 4):
                 for name, result in trial.get(function(arrays)).items():
                     require_same_bits(name, result, first[name], f"on run {run}")
+
+
+def many_queries(trial: Trial, case: Case) -> None:
+    """Each call's one query, so many times over that the GPU is full without splitting the keys."""
+    count = 2**15
+    for call in case.calls:
+        stored, expected = inputs(call), {}
+        for name, axis in (("q", 1), ("dout", 1), ("dlse", 2)):
+            stored[name] = stored[name]._replace(values=stored[name].values.repeat(count, axis))
+        for name, axis in (("out", 1), ("lse", 2)):
+            values, bound, dtype = reference(call)[name]
+            expected[name] = Expected(values.repeat(count, axis), bound.repeat(count, axis), dtype)
+        trial.match(call, stored, expected)
 
 
 def stacked(trial: Trial, call: Call, shared: bool, run: Callable[[Form, list[Arrays]], Arrays]) -> None:
@@ -152,7 +165,7 @@ def out_of_range(trial: Trial, case: Case) -> None:
             _rejected(trial, call, stored, f"for {case.damage.array}[{case.damage.at}] = {case.damage.value}")
             if not trial.driver.traces:
                 continue
-        rows = np.zeros((row_count(call, call.sq), call.hq), bool)
+        rows = np.zeros((query_rows(call), call.hq), bool)
         for batch in batches(call):
             rows[batch.q_rows[batch.numbers == case.damage.sequence]] = True
         for name in ("out", "lse"):

@@ -156,6 +156,28 @@ def graph(trial: Trial, case: Case) -> None:
         trial.judge(trial.get(results), reference(call))
 
 
+def large_pool(trial: Trial, case: Case) -> None:
+    """The pages lie past 2^31 elements of pools with the same strides, which must be read in place."""
+    for call in case.calls:
+        arrays = trial.put(call)
+        if not (form := trial.form(call, arrays)):
+            continue
+        ahead = 2**31 // min(arrays[name].stride(0) for name in "kv") + 1
+        arrays |= {name: _after_unused_pages(arrays[name], ahead) for name in "kv"}
+        arrays["page_table"] += ahead
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        trial.judge(trial.get(_forward(trial, call, form)(arrays)), reference(call))
+        if (taken := torch.cuda.max_memory_allocated() - held) > 2**29:
+            raise Nonconformance(f"the call took {taken >> 20} MiB, as a copy of a pool would")
+
+
+def _after_unused_pages(pool: torch.Tensor, count: int) -> torch.Tensor:
+    large = pool.new_empty_strided((count + len(pool), *pool.shape[1:]), pool.stride())
+    large[count:] = pool
+    return large
+
+
 def other_device(trial: Trial, case: Case) -> None:
     """Runs on the second GPU while the first is current."""
     second = TorchDriver("cuda:1")
