@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from attnhub.dispatch import history
+from attnhub.frameworks import torch_eager
 from attnhub_bench import main, steps
 from attnhub_bench.cases import load_cases
 from attnhub_bench.contenders import find_contenders
@@ -16,7 +18,6 @@ from attnhub_bench.inputs import make_inputs
 from attnhub_bench.jobs import plan_jobs
 from attnhub_bench.reference import check
 from attnhub_bench.results import Results
-from attnhub_bench.specs import missing_feature
 from attnhub_bench.suite import run_suite
 from attnhub_bench.worker import Settings
 
@@ -57,7 +58,7 @@ def test_run_checks_and_times_every_case(tmp_path, capsys):
     assert {(row.case, row.pass_) for row in results.rows} == {(c.name, p) for c in cases.values() for p in c.passes}
     for row in results.rows:
         if row.own:
-            assert row.status == ("not built" if missing_feature(cases[row.case]) else "ok"), row
+            assert row.status == "ok", row
         else:
             assert row.status in ("ok", "unsupported"), row
         if row.status == "ok":
@@ -68,6 +69,18 @@ def test_run_checks_and_times_every_case(tmp_path, capsys):
     assert main(["report", str(path), "--markdown", "--metric", "memory"]) == 0
     table = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
     assert len(table) == 2 + sum(len(case.passes) for case in cases.values())
+
+
+def test_own_leaves_out_native_and_auto_gets_it_back(monkeypatch):
+    inputs, runs = make_inputs(load_cases()["dense.gpt2-1k"].tiny(), "cpu", train=True), []
+    monkeypatch.setattr(history, "record", lambda problem, label: runs.append(label))
+    torch_eager.forget()
+    for name, backend in (("auto", "native"), ("own", "portable"), ("auto", "native")):
+        (contender,) = find_contenders([name], "cpu")
+        with contender.subject(inputs, "default") as subject:
+            check(inputs, subject.results())
+            assert contender.ran(inputs) == backend and set(runs) == {backend}
+        runs.clear()
 
 
 def test_one_contenders_failure_is_only_its_row():
@@ -134,3 +147,11 @@ def test_jax_contenders_pass_the_check_and_are_timed(name):
     with find_contenders([name], "cpu")[0].subject(inputs, "default") as subject:
         assert set(check(inputs, subject.results())) == {"out", "dq", "dk", "dv", "dbias"}
         assert subject.extra_bytes() > 0 and subject.measure(1)[0].median_us > 0
+
+
+@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.parametrize("name", ["fp8.paged-ragged", "decode.mla-16"])
+def test_jax_gets_fp8_pools_and_views(name):
+    inputs = make_inputs(load_cases()[name].tiny(), "cpu")
+    with find_contenders(["jax:portable"], "cpu")[0].subject(inputs, "default") as subject:
+        assert check(inputs, subject.results())["out"] < 4e-3

@@ -3,6 +3,8 @@
 import json
 import math
 import time
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 from dispatch_toys import Toy, install, measured  # noqa: F401
@@ -14,8 +16,8 @@ from attnhub.plugin import Device
 from attnhub_bench.cases import Case, load_cases
 from attnhub_bench.dispatch import regret, shapes
 from attnhub_bench.dispatch.cli import main
+from attnhub_bench.dispatch.survey import survey
 from attnhub_bench.dispatch.surveyor import Settings, Surveyor, Task
-from attnhub_bench.specs import missing_feature
 
 SMALL = Case.of("small", sq=24, hq=2, d=16, mask="causal", dtype="float32", train=True)
 
@@ -26,20 +28,24 @@ def flat(families):
 
 def test_shipped_shapes_hold_the_workloads_and_the_checks_are_others():
     families, drawn = shapes.to_ship(20), flat(shapes.unmeasured(30, 0))
-    assert 20 <= len(families) <= 30
-    assert {case for case in load_cases().values() if not missing_feature(case)} <= set(flat(families))
+    assert len({shapes.structure(family[0]) for family in families}) == len(families) <= 42
+    assert set(load_cases().values()) <= {case for family in families for case in shapes.stages(family)[0]}
     assert len(drawn) == 30
     assert drawn == flat(shapes.unmeasured(30, 0)) != flat(shapes.unmeasured(30, 1))
     assert not set(drawn) & set(flat(families))
     for family in families:
-        assert len({(case.d, case.dv, case.hq // case.hk, case.mask, case.packed) for case in family}) == 1
-        assert all(case.b * max(case.sq * case.hq, case.sk * case.hk) * case.d <= 2**28 for case in family[-20:])
+        assert len({shapes.structure(case) for case in family}) == 1
+        assert Counter(flat(shapes.stages(family))) == Counter(family)
+    for case in set(flat(families)).difference(load_cases().values()):
+        assert max(sum(case.query_lengths()) * case.hq, sum(case.sequence_lengths()) * case.hk) * case.d <= 2**28
 
 
 def simulated(case):
     """A forward pass on a made-up GPU, where larger tiles are more efficient but waste rows, keys and cores."""
-    lengths = case.sequence_lengths()
-    b, q_len, kv_len = (len(lengths), *[case.sq // len(lengths)] * 2) if case.packed else (case.b, case.sq, case.sk)
+    b, q_len, kv_len = case.b, case.sq, case.sk
+    if case.packed:
+        b = len(case.query_lengths())
+        q_len, kv_len = sum(case.query_lengths()) // b, sum(case.sequence_lengths()) // b
     keys = max(min(kv_len // (2 if case.causal and case.train else 1), case.window or kv_len), 1)
     features = ("causal",) * (case.mask != "none") + ("packed",) * case.packed
     profile = Profile("forward", case.dtype, case.d, case.dv, case.hq, case.hk, b, q_len, kv_len, keys, False, features)
@@ -83,6 +89,7 @@ def test_a_surveyor_reports_wrong_and_failing_candidates_and_skips_hopeless_ones
     calls, (raised, wrong) = surveyor.prepare(task, math.inf)
     assert calls == 2
     assert "ZeroDivisionError" in raised and "answer is wrong" in wrong
+    assert surveyor.prepare(task, math.inf) == (2, [])
     assert set(surveyor.time_next().times) == {"toy good"}
 
 
@@ -98,6 +105,16 @@ def test_measure_then_check_on_a_cpu(tmp_path, monkeypatch, capsys):
     assert {row["contender"] for row in results["host"]} == {"auto", "torch SDPA"}
     assert results["lengths.train"]["calls"] == 40
     assert "says nothing about the targets" in capsys.readouterr().out
+
+
+def test_a_survey_takes_workloads_first_and_then_goes_round_the_families(tmp_path):
+    workload = load_cases()["short.swin-49"]
+    small = replace(SMALL, train=False)
+    families = [[replace(small, d=d, sq=sq, sk=sq) for sq in (24, 8, 16)] for d in (16, 32)]
+    outcome = survey(families, Settings("cpu", ("portable",)), 1, 3000, tmp_path / "times.jsonl")
+    order = [(one.profile.q_len, one.profile.d) for one in outcome.measurements]
+    assert order == [(sq, d) for sq in (8, 24, 16) for d in (16, 32)]
+    assert shapes.stages([workload, *families[0]])[0] == [workload, families[0][1]]
 
 
 def test_a_deadline_that_allows_nothing_fails_and_keeps_the_old_file(tmp_path):

@@ -16,7 +16,8 @@ Pass = Literal["forward", "train"]
 PASSES: tuple[Pass, ...] = ("forward", "train")
 CAUSAL_MASKS = ("causal", "window", "documents", "dilated", "padded", "selected")
 MASKS = ("none", *CAUSAL_MASKS, "prefix", "neighborhood", "compressed")
-DTYPES = ("bfloat16", "float16", "float32")
+FP8 = "float8_e4m3fn"
+DTYPES = ("bfloat16", "float16", "float32", FP8)
 
 
 class UsageError(ValueError):
@@ -49,6 +50,9 @@ class Case:
     lengths: tuple[float, float] | None = None
     packed: bool = False
     page: int = 0
+    prefills: int = 0
+    fp8_cache: bool = False
+    latent: bool = False
     train: bool = False
 
     def __post_init__(self) -> None:
@@ -59,7 +63,11 @@ class Case:
             "packed, documents and paged cases need lengths": (self.ragged or self.page) and self.lengths is None,
             "packed and documents cases need b = 1 and sk = sq": self.ragged and (self.b, self.sk) != (1, self.sq),
             "a packed case takes the mask none or causal": self.packed and self.mask not in ("none", "causal"),
-            "a paged case takes no mask and no alibi": self.page and (self.mask != "none" or self.alibi),
+            "a paged case takes no alibi": self.page and self.alibi,
+            "a paged case with a mask must be packed": self.page and self.mask != "none" and not self.packed,
+            "prefills need packed and page": self.prefills and not self.mixed,
+            "a latent case needs dv <= d, and no fp8": self.latent and (self.dv > self.d or self.scaled),
+            "fp8, paged and latent cases cannot train": self.train and (self.scaled or self.page or self.latent),
             f"a {self.mask} case needs sk = sq": self.mask in ("dilated", "padded", "selected") and self.sk != self.sq,
             "a case with a bias takes no mask and no lengths": self.bias and (self.mask != "none" or self.lengths),
         }
@@ -81,7 +89,30 @@ class Case:
     @property
     def ragged(self) -> bool:
         """Whether one row of tokens holds many sequences that never see each other."""
-        return self.packed or self.mask == "documents"
+        return (self.packed and not self.page) or self.mask == "documents"
+
+    @property
+    def cached(self) -> bool:
+        """Whether the keys lie in a cache, paged or not, that each sequence fills to a length of its own."""
+        return self.page > 0 or (self.lengths is not None and not self.packed and self.mask == "none")
+
+    @property
+    def mixed(self) -> bool:
+        """Whether packed queries attend to a paged cache."""
+        return self.packed and self.page > 0
+
+    @property
+    def kv_dtype(self) -> str:
+        return FP8 if self.fp8_cache else self.dtype
+
+    @property
+    def out_dtype(self) -> str:
+        return "bfloat16" if self.dtype == FP8 else self.dtype
+
+    @property
+    def scaled(self) -> bool:
+        """Whether some input is in fp8, and so comes with a scale for each key head."""
+        return self.kv_dtype == FP8
 
     @property
     def causal(self) -> bool:
@@ -104,21 +135,30 @@ class Case:
             return [self.sk] * self.b
         median, sigma = self.lengths
         # No sequence is empty, so sq draws fill a ragged row.
-        draws = np.random.default_rng(0).lognormal(math.log(median), sigma, self.sq if self.ragged else self.b)
-        lengths = draws.astype(np.int64).clip(1, self.sk)
+        count = self.sq if self.ragged else self.b - self.prefills
+        draws = np.random.default_rng(0).lognormal(math.log(median), sigma, count).astype(np.int64)
+        lengths = np.concatenate([self.sq * np.arange(1, self.prefills + 1), draws]).clip(1, self.sk)
         if self.ragged:
             lengths = np.diff(lengths.cumsum().clip(max=self.sq), prepend=0)
         return [int(length) for length in lengths if length]
 
+    def query_lengths(self) -> list[int]:
+        """The number of queries in each sequence."""
+        if self.mixed:
+            return [self.sq] * self.prefills + [1] * (self.b - self.prefills)
+        return self.sequence_lengths() if self.ragged else [self.sq] * self.b
+
     def tiny(self) -> Case:
         """The same features at a size that a CPU runs in milliseconds."""
-        sq, sk = min(self.sq, 96), min(self.sk, 96)
+        sq, sk = min(self.sq, 24 if self.mixed else 96), min(self.sk, 96)
         if self.mask == "compressed" or self.sk < self.sq:
             sk = sq // 8
         hk = min(self.hk, 2)
         return replace(
             self,
-            b=min(self.b, 2),
+            b=min(self.b - self.prefills, 2) + min(self.prefills, 2),
+            prefills=min(self.prefills, 2),
+            page=min(self.page, 16),
             sq=sq,
             sk=sk,
             hq=hk * min(self.hq // self.hk, 2),

@@ -182,7 +182,8 @@ def _parser() -> argparse.ArgumentParser:
             type=lambda text: text.split(","),
             default=[],
             metavar="A,B",
-            help="attnhub's backends, auto (its own choice), cudnn, fa2, fa4, flex, memeff or sdpa. From JAX: "
+            help="attnhub's backends, auto (its choice), own (its choice among its own kernels), cudnn, fa2, fa4, "
+            "flex, memeff or sdpa. From JAX: "
             "jax:BACKEND, jax:auto, jax:cudnn, jax:mha, jax:mosaic, jax:xla, or jax for the usual ones",
         )
     for command in (run, train, whole):

@@ -16,20 +16,21 @@ from attnhub_bench.cases import Case
 from attnhub_bench.inputs import Inputs, make_inputs
 
 MakeSpec = Callable[[Inputs], attnhub.Spec]
+_COMPILERS = {"triton": "triton", "cute": "cutlass.cute"}
 
 
 def first_calls(case: Case, make: MakeSpec, backend: str, device: str, cache: str | None = None) -> list[float]:
-    """Seconds that the first call of each pass takes in a new process, whose Triton cache is the folder `cache`."""
+    """Seconds that the first call of each pass takes in a new process, which keeps kernels in the folder `cache`."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(_first_calls, case, make, backend, device, cache).result()
 
 
 def _first_calls(case: Case, make: MakeSpec, backend: str, device: str, cache: str | None) -> list[float]:
     if cache:
-        os.environ["TRITON_CACHE_DIR"] = cache
+        os.environ["TRITON_CACHE_DIR"] = os.environ["ATTNHUB_CACHE_DIR"] = cache
     # Imports and the device's start are not counted.
-    if backend == "triton":
-        importlib.import_module("triton")
+    if backend in _COMPILERS:
+        importlib.import_module(_COMPILERS[backend])
     attnhub.backends()
     return [_seconds(make_inputs(case, device, train=pass_ == "train"), make, backend) for pass_ in case.passes]
 

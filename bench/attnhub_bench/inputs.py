@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from attnhub_bench.cases import Case
+from attnhub_bench.cases import FP8, Case
 
 Attend = Callable[[], Tensor]
 """Computes a case's attention and returns `out` in q's layout."""
@@ -24,7 +24,7 @@ LOCAL_BLOCKS = 2  # that NSA always selects: the query's own and the one before
 @dataclass(frozen=True)
 class Inputs:
     case: Case
-    q: Tensor  # [b, sq, hq, d], or [sq, hq, d] when packed
+    q: Tensor  # [b, sq, hq, d], or [tokens, hq, d] when packed
     k: Tensor  # likewise, or [pages, page, hk, d] when paged
     v: Tensor
     dout: Tensor | None  # present in training
@@ -34,10 +34,13 @@ class Inputs:
     bias: Tensor | None = None  # [1, hq, sq, sk]
     keep: Tensor | None = None  # [b, sk], false on a padded case's padding
     selection: Tensor | None = None  # [b, hk, sq, blocks], -1 for none
-    cu_seqlens: Tensor | None = None  # [sequences + 1], when ragged
+    cu_seqlens: Tensor | None = None  # [sequences + 1], of the queries, when ragged or mixed
     segment_ids: Tensor | None = None  # [sq], when ragged
     page_table: Tensor | None = None  # [b, pages a sequence]
-    kv_lengths: Tensor | None = None  # [b], when paged
+    kv_lengths: Tensor | None = None  # [b], when cached
+    q_scale: Tensor | None = None  # [hk], when q is in fp8
+    k_scale: Tensor | None = None  # likewise
+    v_scale: Tensor | None = None
 
     @property
     def leaves(self) -> dict[str, Tensor]:
@@ -62,20 +65,29 @@ def make_inputs(case: Case, device: str | torch.device = "cuda", *, train: bool 
     """Random inputs, the same for one case, device and seed."""
     generator = torch.Generator(device).manual_seed(seed)
 
-    def normal(*shape: int, dtype: str = case.dtype) -> Tensor:
+    def normal(*shape: int, dtype: str = case.out_dtype) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=getattr(torch, dtype), device=device)
 
-    lengths = case.sequence_lengths()
-    batch = () if case.packed else (case.b,)
-    q_tokens, k_tokens = (*batch, case.sq), (*batch, case.sk)
+    def stored(name: str, x: Tensor, dtype: str) -> Tensor:
+        if dtype != FP8:
+            return x
+        scale = extras[f"{name}_scale"] = (1 + torch.rand(case.hk, generator=generator, device=device)) / 64
+        largest = torch.finfo(torch.float8_e4m3fn).max
+        x /= scale.repeat_interleave(x.shape[-2] // case.hk)[:, None]
+        return x.clamp_(-largest, largest).to(torch.float8_e4m3fn)
+
+    lengths, queries = case.sequence_lengths(), case.query_lengths()
+    q_tokens, k_tokens = ((sum(queries),), (case.sk,)) if case.packed else ((case.b, case.sq), (case.b, case.sk))
     extras: dict[str, Tensor] = {}
+    if case.ragged or case.mixed:
+        extras["cu_seqlens"] = torch.tensor([0, *accumulate(queries)], dtype=torch.int32, device=device)
+    if case.cached:
+        extras["kv_lengths"] = torch.tensor(lengths, dtype=torch.int32, device=device)
     if case.ragged:
-        extras["cu_seqlens"] = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
         extras["segment_ids"] = torch.repeat_interleave(torch.tensor(lengths)).to(device, torch.int32)
     if case.page:
         page_table, pages = _shuffled_pages(case, lengths, seed)
         extras["page_table"] = page_table.to(device)
-        extras["kv_lengths"] = torch.tensor(lengths, dtype=torch.int32, device=device)
         k_tokens = (pages, case.page)
     if case.alibi:
         extras["slopes"] = torch.exp2(torch.arange(1, case.hq + 1, device=device) * (-8 / case.hq))
@@ -86,14 +98,12 @@ def make_inputs(case: Case, device: str | torch.device = "cuda", *, train: bool 
     if case.mask == "selected":
         extras["selection"] = _selection(case, generator)
 
-    q, k, v = (
-        normal(*q_tokens, case.hq, case.d),
-        normal(*k_tokens, case.hk, case.d),
-        normal(*k_tokens, case.hk, case.dv),
-    )
+    q, k = normal(*q_tokens, case.hq, case.d), normal(*k_tokens, case.hk, case.d)
+    v = k[..., : case.dv] if case.latent else normal(*k_tokens, case.hk, case.dv)
     # With unit logits, a kernel that ignored the cap or the sinks would be within the check's tolerance.
     if case.softcap:
         q *= 4
+    q, k, v = stored("q", q, case.dtype), stored("k", k, case.kv_dtype), stored("v", v, case.kv_dtype)
     if case.sinks:
         extras["sinks"] = normal(case.hq, dtype="float32") + 3
     inputs = Inputs(case, q, k, v, normal(*q_tokens, case.hq, case.dv) if train else None, lengths, **extras)

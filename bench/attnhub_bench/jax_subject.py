@@ -25,7 +25,7 @@ JaxAttend = Callable[[Inputs], Any]
 class JaxSubject:
     def __init__(self, inputs: Inputs, attend: JaxAttend) -> None:
         self._device = inputs.q.device
-        tensors = {name: x.detach() for name, x in vars(inputs).items() if isinstance(x, Tensor)}
+        tensors = {name: x.detach().contiguous() for name, x in vars(inputs).items() if isinstance(x, Tensor)}
         self._arrays = jax.block_until_ready({name: jnp.from_dlpack(x) for name, x in tensors.items()})  # type: ignore[no-untyped-call]
 
         def step(arrays: dict[str, Any]) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from attnhub_bench.cases import Case, Pass
 from attnhub_bench.contenders.base import Contender, Refused
+from attnhub_bench.floor import floor_us
 from attnhub_bench.results import Row, Status
 
 
@@ -28,6 +29,7 @@ class Job:
             own=self.contender.own,
             variant=self.variant,
             status=status,
+            floor_us=floor_us(self.case) if self.pass_ == "forward" else None,
             note=next(iter(note.strip().splitlines()), ""),
             **measured,
         )

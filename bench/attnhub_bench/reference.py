@@ -15,9 +15,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from attnhub_bench.cases import FP8
 from attnhub_bench.inputs import Inputs
 
-TOLERANCE = {"bfloat16": 2e-2, "float16": 4e-3, "float32": 2e-3}  # on |result - reference| / |reference|
+# On |result - reference| / |reference|, by q's dtype. Rounding the weights to fp8 alone costs 0.027.
+TOLERANCE = {FP8: 6e-2, "bfloat16": 2e-2, "float16": 4e-3, "float32": 2e-3}
 ROW_SLACK = 6  # a single row may be this many times further off
 CHUNK_SCORES = 1 << 25
 SAMPLE_SCORES = 1 << 29
@@ -42,7 +44,8 @@ class _Pair:
 
 def check(inputs: Inputs, results: Sequence[Tensor]) -> dict[str, float]:
     """The relative error of each of a step's results. Raises `WrongResult` if one is too large."""
-    like = {"out": inputs.q.new_empty(()).expand(*inputs.q.shape[:-1], inputs.case.dv)}
+    case = inputs.case
+    like = {"out": torch.empty((), dtype=getattr(torch, case.out_dtype)).expand(*inputs.q.shape[:-1], case.dv)}
     if inputs.dout is not None:
         like |= {f"d{name}": leaf for name, leaf in inputs.leaves.items()}
     got = dict(zip(like, results, strict=True))
@@ -66,7 +69,7 @@ def check(inputs: Inputs, results: Sequence[Tensor]) -> dict[str, float]:
     for name, want in sums.items():
         result = got[name][_places(pairs[0])[name.removeprefix("d")]]
         rows[name].append((result.reshape(-1, want.shape[-1]), want.reshape(-1, want.shape[-1])))
-    return {name: _error(name, parts, TOLERANCE[inputs.case.dtype]) for name, parts in rows.items()}
+    return {name: _error(name, parts, TOLERANCE[case.dtype]) for name, parts in rows.items()}
 
 
 def _error(name: str, parts: list[tuple[Tensor, Tensor]], tolerance: float) -> float:
@@ -81,17 +84,18 @@ def _error(name: str, parts: list[tuple[Tensor, Tensor]], tolerance: float) -> f
 
 
 def _sample(inputs: Inputs) -> list[_Pair]:
-    """The last pair, the longest, and then random ones while they are cheap."""
-    case, lengths = inputs.case, inputs.lengths
+    """The last pair, the longest, a mixed case's last chunk, and then random ones while they are cheap."""
+    case, lengths, queries = inputs.case, inputs.lengths, inputs.case.query_lengths()
     draw = random.Random(0)
     wanted = [(len(lengths) - 1, case.hk - 1), (lengths.index(max(lengths)), 0)]
-    wanted += [(draw.randrange(len(lengths)), draw.randrange(case.hk)) for _ in range(MOST_PAIRS - 2)]
+    wanted += [(case.prefills - 1, 0)] if case.prefills else []
+    wanted += [(draw.randrange(len(lengths)), draw.randrange(case.hk)) for _ in range(MOST_PAIRS - len(wanted))]
     if case.sinks or (case.bias and inputs.dout is not None):  # their gradients sum over every sequence
         return [_locate(inputs, sequence, case.hk - 1) for sequence in range(len(lengths))]
     pairs, scores = [], 0
     for sequence, head in dict.fromkeys(wanted):
         pairs.append(_locate(inputs, sequence, head))
-        scores += (lengths[sequence] if case.ragged else case.sq) * lengths[sequence] * case.hq // case.hk
+        scores += queries[sequence] * lengths[sequence] * case.hq // case.hk
         if scores > SAMPLE_SCORES:
             break
     return pairs
@@ -102,10 +106,11 @@ def _locate(inputs: Inputs, sequence: int, head: int) -> _Pair:
     group = case.hq // case.hk
     heads = slice(head * group, (head + 1) * group)
     tokens: Index = (sequence, slice(None))
-    if case.ragged:
-        start = sum(inputs.lengths[:sequence])
-        tokens = (slice(start, start + length),) if case.packed else (0, slice(start, start + length))
-    keys = tokens
+    if case.ragged or case.mixed:
+        queries = case.query_lengths()
+        span = slice(sum(queries[:sequence]), sum(queries[: sequence + 1]))
+        tokens = (span,) if case.packed else (0, span)
+    keys: Index = (sequence, slice(length)) if case.cached else tokens
     if inputs.page_table is not None:
         j = torch.arange(length, device=inputs.q.device)
         keys = (inputs.page_table[sequence, j // case.page].long(), j % case.page)
@@ -122,7 +127,8 @@ def _attend(inputs: Inputs, pair: _Pair) -> dict[str, Tensor]:
     case, train = inputs.case, inputs.dout is not None
     where = _places(pair)
     leaves = {name: leaf.detach()[where[name]].float().requires_grad_(train) for name, leaf in inputs.leaves.items()}
-    q, k, v = leaves["q"], leaves["k"], leaves["v"]
+    scales = {"q": inputs.q_scale, "k": inputs.k_scale, "v": inputs.v_scale}
+    q, k, v = (leaves[name] if x is None else leaves[name] * x[pair.key_head] for name, x in scales.items())
     sq, sk, group = len(q), len(k), q.shape[1]
     j = torch.arange(sk, device=q.device)
     outs = []

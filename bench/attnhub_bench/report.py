@@ -7,6 +7,7 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
+from attnhub_bench.contenders.own import AUTO, OWN
 from attnhub_bench.results import FAILURES, Results, Row
 from attnhub_bench.tables import render
 
@@ -33,11 +34,14 @@ def format_report(results: Results, metric: str = "device", *, markdown: bool = 
         grid[row.case, row.pass_][row.contender].append(row)
     names = list(dict.fromkeys(row.contender for row in results.rows))
     peers = list(dict.fromkeys(row.contender for row in results.rows if not row.own))
-    ours = next((row.contender for row in results.rows if row.own), None)
-    against = {}  # each ratio's heading: the contenders whose best is its numerator, and its denominator
-    if ours is not None and peers:
-        against[f"best/{ours}"] = peers, ours
-        against |= {f"{name}/{ours}": ([name], ours) for name in NAMED_RATIOS if name in peers}
+    ours = sorted(dict.fromkeys(row.contender for row in results.rows if row.own), key=lambda name: name != OWN)
+    choosers = [name for name in names if name in (OWN, AUTO)]
+    floors = ["floor"] * (metric == "device" and "H100" in results.machine["name"])
+    # Each ratio's heading: the contenders whose best is its numerator, and its denominator.
+    against: dict[str, tuple[list[str], str]] = {}
+    if ours and peers:
+        against |= {f"best/{name}": (peers, name) for name in ours}
+        against |= {f"{name}/{ours[0]}": ([name], ours[0]) for name in NAMED_RATIOS if name in peers}
     against |= {f"{name}/jax:{name}": ([name], f"jax:{name}") for name in names if f"jax:{name}" in names}
     if metric == "memory":
         against = {}
@@ -48,6 +52,8 @@ def format_report(results: Results, metric: str = "device", *, markdown: bool = 
         chosen = {name: best_variant(variants[name]) for name in names}
         values = {name: value(row) for name, row in chosen.items() if row.status == "ok"}
         line = [case, pass_, *(_cell(chosen[name], variants[name], value) for name in names)]
+        floor = chosen[names[0]].floor_us
+        line += ["" if floor is None else _number(floor) for _ in floors]
         for label, (group, base) in against.items():
             theirs = [values[name] for name in group if name in values]
             if theirs and base in values:
@@ -55,12 +61,12 @@ def format_report(results: Results, metric: str = "device", *, markdown: bool = 
                 line.append(f"{ratios[pass_][label][-1]:.2f}")
             else:
                 line.append("")
-        lines.append(line)
+        lines.append(line + [chosen[name].ran for name in choosers])
     for pass_, columns in ratios.items():
         means = [f"{statistics.geometric_mean(columns[label]):.2f}" if columns[label] else "" for label in against]
-        lines.append(["geometric mean", pass_, *[""] * len(names), *means])
+        lines.append(["geometric mean", pass_, *[""] * len(names + floors), *means, *[""] * len(choosers)])
 
-    header = ["case", "pass", *names, *against]
+    header = ["case", "pass", *names, *floors, *against, *(f"{name} ran" for name in choosers)]
     table = render(header, lines, labels=2, markdown=markdown)
     return ("\n\n" if markdown else "\n").join([_heading(results, title), table, *_notes(results, table, markdown)])
 
@@ -69,7 +75,11 @@ def _cell(row: Row, variants: list[Row], value: Callable[[Row], float]) -> str:
     if row.status != "ok":
         return SHORT_STATUS.get(row.status, row.status)
     marks = "~" * row.host_bound + "?" * any(other.status == "unfinished" for other in variants)
-    return marks + f"{value(row):.{0 if value(row) >= 100 else 1}f}"
+    return marks + _number(value(row))
+
+
+def _number(value: float) -> str:
+    return f"{value:.{0 if value >= 100 else 1}f}"
 
 
 def _heading(results: Results, title: str) -> str:

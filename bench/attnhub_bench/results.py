@@ -18,7 +18,6 @@ from attnhub_bench.cases import Pass, UsageError
 Status = Literal[
     "ok",
     "unsupported",
-    "not built",
     "not installed",
     "unfinished",
     "wrong",
@@ -40,6 +39,8 @@ class Row:
     variant: str
     status: Status
     note: str = ""  # one line on why the status is not "ok"
+    ran: str = ""  # the backends that a dispatcher chose
+    floor_us: float | None = None
     detail: str = ""  # a traceback, or the end of a dead worker's output
     device_us: float | None = None
     device_range_us: list[float] | None = None

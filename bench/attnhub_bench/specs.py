@@ -2,38 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import attnhub
 from attnhub import masks, scores
-from attnhub_bench.cases import Case, UsageError
 from attnhub_bench.inputs import Inputs
-
-# Cases that attnhub has no vocabulary for. To add one, delete its line here and give it a branch below.
-NOT_BUILT: dict[str, Callable[[Case], bool]] = {
-    "Paged": lambda case: case.page > 0,
-}
-
-
-def missing_feature(case: Case) -> str | None:
-    """The name that attnhub lacks to describe this case, if any."""
-    return next((name for name, needs in NOT_BUILT.items() if needs(case)), None)
 
 
 def make_spec(inputs: Inputs) -> attnhub.Spec:
     case = inputs.case
-    if feature := missing_feature(case):
-        raise UsageError(f"case {case.name} needs {feature}, which attnhub does not have")
     return attnhub.Spec(
-        layout=attnhub.Packed(inputs.cu_seqlens) if case.packed else "bshd",
+        layout=_layout(inputs),
         mask=_mask(inputs),
         align="end" if case.sq < case.sk else None,
         softcap=case.softcap or None,
         sinks=inputs.sinks,
         bias=inputs.bias,
         score=scores.alibi(inputs.slopes) if case.alibi else None,
+        scales=attnhub.Scales(q=inputs.q_scale, k=inputs.k_scale, v=inputs.v_scale) if case.scaled else None,
     )
+
+
+def _layout(inputs: Inputs) -> Any:
+    case = inputs.case
+    if case.page:
+        return attnhub.Paged(inputs.page_table, inputs.kv_lengths, inputs.cu_seqlens)
+    if case.cached:
+        return attnhub.Dense(kv_lengths=inputs.kv_lengths)
+    return attnhub.Packed(inputs.cu_seqlens) if case.packed else "bshd"
 
 
 def _mask(inputs: Inputs) -> Any:

@@ -33,14 +33,6 @@ def flash_attention(
     return out
 
 
-def cudnn_packed_attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, causal: bool) -> Tensor:
-    """cuDNN on packed tensors, which torch otherwise reaches only through nested tensors."""
-    out: Tensor = torch.ops.aten._cudnn_attention_forward.default(
-        q, k, v, None, cu_seqlens, cu_seqlens, longest, longest, q.requires_grad, 0.0, causal, False
-    )[0]
-    return out
-
-
 @contextmanager
 def approximate_tanh() -> Iterator[None]:
     """Make Inductor emit the hardware's one-instruction tanh, as the other kernels use, in place of libdevice's."""

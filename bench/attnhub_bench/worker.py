@@ -77,6 +77,7 @@ def _run(job: Job, settings: Settings, connection: Connection) -> Row:
             host_bound=on_device.host_bound,
             extra_bytes=extra,
             errors=errors,
+            ran=job.contender.ran(inputs),
             first_call_cpu_s=first_call_s,
         )
     return row

@@ -11,7 +11,7 @@ from attnhub_bench.contenders.fa2 import FlashAttention2
 from attnhub_bench.contenders.fa4 import FlashAttention4
 from attnhub_bench.contenders.flex import Flex
 from attnhub_bench.contenders.from_jax import PREFIX, AttnhubFromJax, DotProductAttention, JaxCudnn, Mha, MosaicExample
-from attnhub_bench.contenders.own import Attnhub, own_names
+from attnhub_bench.contenders.own import OWN, Attnhub, OwnKernels, own_names
 from attnhub_bench.contenders.sdpa import MemoryEfficient, Sdpa
 
 PEERS: dict[str, Contender] = {
@@ -37,11 +37,11 @@ JAX_DEFAULTS = {"cuda": ("jax:auto", "jax:cudnn", "jax:mha", "jax:mosaic"), "cpu
 def find_contenders(names: Sequence[str], device: str) -> list[Contender]:
     """The named contenders, or the device's usual ones. "jax" stands for its usual ones from JAX."""
     names = [each for name in names for each in (JAX_DEFAULTS[device] if name == "jax" else [name])]
-    contenders = []
+    named, contenders = {OWN: OwnKernels(OWN), **PEERS}, []
     for name in dict.fromkeys(names or (OWN_DEFAULT[device], *PEER_DEFAULTS[device])):
-        if name not in PEERS and name.removeprefix(PREFIX) not in own_names():
-            raise UsageError(f"no contender is named {name!r}. Choose from {', '.join([*own_names(), *PEERS])}")
-        contender = PEERS.get(name) or (AttnhubFromJax if name.startswith(PREFIX) else Attnhub)(name)
+        if name not in named and name.removeprefix(PREFIX) not in own_names():
+            raise UsageError(f"no contender is named {name!r}. Choose from {', '.join([*own_names(), *named])}")
+        contender = named.get(name) or (AttnhubFromJax if name.startswith(PREFIX) else Attnhub)(name)
         if contender.needs_gpu and device != "cuda":
             raise UsageError(f"{name} needs a CUDA GPU, and the device is {device}")
         contenders.append(contender)

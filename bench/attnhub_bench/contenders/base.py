@@ -47,6 +47,10 @@ class Contender(ABC):
         with self.prepare(inputs, variant) as attend:
             yield TorchSubject(inputs.step(attend), inputs.q.device.type)
 
+    def ran(self, inputs: Inputs) -> str:
+        """Within `subject`, what it chose to run, if it had a choice."""
+        return ""
+
 
 def refuse_features(case: Case, *features: str) -> None:
     """Raise `Refused` if the case uses one of these fields or masks."""

@@ -20,9 +20,8 @@ class FlashAttention2(Contender):
     needs_gpu = True
 
     def variants(self, case: Case) -> tuple[str, ...]:
-        refuse_features(
-            case, "softcap", "sinks", "alibi", "bias", "page", "selected", "prefix", "neighborhood", "compressed"
-        )
+        refuse_features(case, "softcap", "sinks", "alibi", "bias", "cached", "scaled")
+        refuse_features(case, "selected", "prefix", "neighborhood", "compressed")
         return (DEFAULT_VARIANT,)
 
     @contextmanager

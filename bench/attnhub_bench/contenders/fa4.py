@@ -33,6 +33,8 @@ class FlashAttention4(Contender):
         except metadata.PackageNotFoundError:
             raise Refused("pip install flash-attn-4", "not installed") from None
         refuse_features(case, "bias")  # a score function could add it, but not give its gradient
+        if case.scaled or case.d > 256:
+            raise Refused("on Hopper it takes neither fp8 nor heads above 256")
         if case.mask == "dilated":
             return DEFAULT_VARIANT, RESIDUES
         if case.alibi and not case.causal:
@@ -61,13 +63,15 @@ class FlashAttention4(Contender):
             options |= _alibi(case.hq, case.sk - case.sq)
         if sparse and not case.changing:
             options |= _block_sparse(inputs)
-        if case.page:
+        if case.cached:
             options |= {"page_table": inputs.page_table, "seqused_k": inputs.kv_lengths, "max_seqlen_k": longest}
+        if case.mixed:
+            options |= {"cu_seqlens_q": inputs.cu_seqlens, "max_seqlen_q": max(case.query_lengths())}
         function = fa4.flash_attn_varlen_func if case.lengths else fa4.flash_attn_func
         selection = _selection(inputs) if case.mask == "selected" else dict
 
         def kernel(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None = inputs.cu_seqlens) -> Any:
-            if cu_seqlens is None:
+            if cu_seqlens is None or case.mixed:
                 return function(q, k, v, **options, **selection())[0]
             offsets = {"cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens}
             return function(q, k, v, **options, **offsets, max_seqlen_q=longest, max_seqlen_k=longest)[0]

@@ -15,7 +15,7 @@ from torch import Tensor
 from attnhub_bench import torch_private
 from attnhub_bench.cases import Case
 from attnhub_bench.contenders import mods
-from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender
+from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused
 from attnhub_bench.contenders.layouts import on_bhsd
 from attnhub_bench.inputs import Attend, Inputs
 
@@ -33,6 +33,10 @@ class Flex(Contender):
     compile_cost = 10
 
     def variants(self, case: Case) -> tuple[str, ...]:
+        if case.mixed or (case.cached and not case.page):
+            raise Refused("is given a cache only as pages, under a dense q")
+        if case.d > 256:
+            raise Refused("is not tried on heads above 256: padded to a power of two, its tiles overflow shared memory")
         if case.sq < case.sk:
             return PIPELINED, DEFAULT_VARIANT
         if case.mask == "selected":
@@ -62,6 +66,7 @@ def _kernel(inputs: Inputs, variant: str) -> Callable[[Tensor, Tensor, Tensor, A
     from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
     case, sinks = inputs.case, inputs.sinks
+    v_scale, out_dtype = _for_each_head(case, inputs.v_scale), getattr(torch, case.out_dtype)
     options: dict[str, Any] = {
         "score_mod": _score_mod(inputs),
         "enable_gqa": case.hq != case.hk and variant not in FOLDED_ROWS,
@@ -80,7 +85,17 @@ def _kernel(inputs: Inputs, variant: str) -> Callable[[Tensor, Tensor, Tensor, A
         out = kernel(rows, k, v, block_mask).reshape(case.b, case.hk, case.sq, -1, case.dv)
         return out.transpose(1, 2).flatten(2, 3).transpose(1, 2)
 
-    return folded if variant in FOLDED_ROWS else kernel
+    def scaled(q: Tensor, k: Tensor, v: Tensor, block_mask: Any) -> Tensor:
+        assert v_scale is not None
+        return (kernel(q, k, v, block_mask).float() * v_scale[:, None, None]).to(out_dtype)
+
+    return scaled if case.scaled else folded if variant in FOLDED_ROWS else kernel
+
+
+def _for_each_head(case: Case, *scales: Tensor | None) -> Tensor | None:
+    """The product of those that are given, as `[hq]`."""
+    given = [scale for scale in scales if scale is not None]
+    return torch.stack(given).prod(0).repeat_interleave(case.hq // case.hk) if given else None
 
 
 def _kernel_options(case: Case, variant: str) -> dict[str, Any]:
@@ -99,8 +114,11 @@ def _kernel_options(case: Case, variant: str) -> dict[str, Any]:
 def _score_mod(inputs: Inputs) -> Any:
     case, slopes, bias = inputs.case, inputs.slopes, None if inputs.bias is None else inputs.bias.squeeze(0)
     softcap, shift, causal = case.softcap, case.sk - case.sq, case.causal
+    scale = _for_each_head(case, inputs.q_scale, inputs.k_scale)
 
     def score(s: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        if scale is not None:
+            s = s * scale[h]
         if softcap:
             s = softcap * torch.tanh(s * (1 / softcap))
         if slopes is not None:
@@ -108,7 +126,7 @@ def _score_mod(inputs: Inputs) -> Any:
             s = s - slopes[h] * (distance if causal else distance.abs())
         return s if bias is None else s + bias[h, i, j]
 
-    return score if softcap or case.alibi or case.bias else None
+    return score if softcap or case.alibi or case.bias or case.scaled else None
 
 
 def _block_masks(inputs: Inputs, variant: str) -> Callable[[], Any]:

@@ -65,7 +65,7 @@ class AttnhubFromJax(FromJax):
 
 def _require_plain(case: Case) -> None:
     """What none of JAX's functions goes beyond."""
-    refuse_features(case, "softcap", "sinks", "alibi", "page", *_ONLY_AS_ARRAYS)
+    refuse_features(case, "softcap", "sinks", "alibi", "cached", "scaled", *_ONLY_AS_ARRAYS)
     if case.d != case.dv:
         raise Refused("needs one head size")
     if case.causal and case.sq != case.sk:

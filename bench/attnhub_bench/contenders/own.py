@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import attnhub
-from attnhub.dispatch.registry import backends
+from attnhub.dispatch.registry import BUILT_IN, backends, registry
+from attnhub.frameworks import torch_eager
 from attnhub_bench.cases import Case
 from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused
 from attnhub_bench.inputs import Attend, Inputs
-from attnhub_bench.specs import make_spec, missing_feature
+from attnhub_bench.specs import make_spec
 
 AUTO = "auto"  # whichever backend attnhub chooses
+OWN = "own"  # its choice among its own kernels
 
 
 def own_names() -> list[str]:
@@ -23,13 +26,11 @@ class Attnhub(Contender):
     own = True
 
     def variants(self, case: Case) -> tuple[str, ...]:
-        if feature := missing_feature(case):
-            raise Refused(f"attnhub has no {feature}", "not built")
         return (DEFAULT_VARIANT,)
 
     @contextmanager
     def prepare(self, inputs: Inputs, variant: str) -> Iterator[Attend]:
-        backend = None if self.name == AUTO else self.name
+        backend = None if self.name in (AUTO, OWN) else self.name
         q, k, v, spec = inputs.q, inputs.k, inputs.v, make_spec(inputs)
         try:
             if inputs.case.changing or inputs.case.mask == "documents":  # new arrays make a new spec on every step
@@ -38,3 +39,24 @@ class Attnhub(Contender):
                 yield lambda: attnhub.attention(spec, q, k, v, backend=backend)
         except attnhub.UnsupportedError as error:
             raise Refused(str(error)) from error
+
+    def ran(self, inputs: Inputs) -> str:
+        if self.name not in (AUTO, OWN):
+            return ""
+        train = inputs.dout is not None
+        report = attnhub.explain(make_spec(inputs), inputs.q, inputs.k, inputs.v, return_lse=train)
+        return "+".join(dict.fromkeys(map(str, (report.forward, report.backward)[: 1 + train])))
+
+
+class OwnKernels(Attnhub):
+    """The dispatcher's choice for each pass, while `native` and plugins run only when named, as approximate ones do."""
+
+    @contextmanager
+    def prepare(self, inputs: Inputs, variant: str) -> Iterator[Attend]:
+        with ExitStack() as stack:
+            for name, backend in registry().backends.items():
+                if name == "native" or name not in BUILT_IN:
+                    stack.enter_context(mock.patch.object(backend, "approximate", True))
+            torch_eager.forget()  # A worker also makes these calls for `auto`, before and after.
+            stack.callback(torch_eager.forget)
+            yield stack.enter_context(super().prepare(inputs, variant))

@@ -33,7 +33,7 @@ def sdpa_arguments(inputs: Inputs) -> dict[str, Any]:
 
 class Sdpa(Contender):
     def variants(self, case: Case) -> tuple[str, ...]:
-        refuse_features(case, "softcap", "sinks", "alibi", "page")
+        refuse_features(case, "softcap", "sinks", "alibi", "cached", "scaled")
         if (case.ragged or case.mask not in ("none", "causal")) and case.sq * case.sk > LARGEST_DENSE_MASK:
             raise Refused(f"needs a dense mask of {case.sq} x {case.sk}")
         return (DEFAULT_VARIANT,)

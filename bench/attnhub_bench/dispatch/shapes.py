@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from attnhub_bench.cases import Case, load_cases
-from attnhub_bench.specs import missing_feature
+from attnhub_bench.cases import FP8, Case, load_cases
 
 Family = list[Case]
-"""Cases that share their kernels. Unless `train` is set they are decode steps, which have no backward pass."""
+"""Cases that share their kernels, any workloads first. Only those with `train` set have a backward pass."""
 
 MOST_FLOPS = 5e11  # in a drawn forward pass: about a millisecond of an H100
 MOST_ELEMENTS = 2**27  # in a drawn q or k
 
+_PAGED: dict[str, Any] = {"page": 64, "lengths": (1, 1), "train": False}
 # Common in models, and absent from the workloads.
 _MORE: dict[str, dict[str, Any]] = {
     "causal-128": {"hq": 1, "d": 128, "mask": "causal"},
@@ -27,6 +28,10 @@ _MORE: dict[str, dict[str, Any]] = {
     "float32-64": {"hq": 1, "d": 64, "dtype": "float32", "mask": "causal"},
     "decode-64": {"hq": 1, "d": 64, "train": False},
     "decode-256": {"hq": 2, "hk": 1, "d": 256, "train": False},
+    "decode-128-ragged": {"hq": 4, "hk": 1, "d": 128, "lengths": (1, 1), "train": False},
+    "paged-64": {"hq": 8, "hk": 1, "d": 64, **_PAGED, "page": 256},
+    "paged-64-fp8": {"hq": 8, "hk": 1, "d": 64, **_PAGED, "fp8_cache": True},
+    "mixed-64": {"hq": 1, "d": 64, **_PAGED, "mask": "causal", "packed": True},
 }
 # Only the check draws from these, to see how far the measurements carry to other kernels.
 _HELD_OUT: dict[str, dict[str, Any]] = {
@@ -37,7 +42,7 @@ _HELD_OUT: dict[str, dict[str, Any]] = {
 
 
 def to_ship(shapes_each: int) -> list[Family]:
-    """The workloads that attnhub can describe, and drawn shapes for each structure."""
+    """The workloads, and drawn shapes for each structure."""
     rng = random.Random("shipped")
     families = [family + _draw(family[0], shapes_each, rng) for family in _workloads()]
     return families + [_draw(model, shapes_each, rng) for model in _models(_MORE)]
@@ -58,13 +63,32 @@ def _models(described: dict[str, dict[str, Any]]) -> list[Case]:
     return [Case.of(name, **{"sq": 1, "train": True} | fields) for name, fields in described.items()]
 
 
+def structure(case: Case) -> Hashable:
+    """Equal for cases that share their kernels."""
+    sizes = (case.dtype, case.kv_dtype, case.d, case.dv, case.hq // case.hk, case.page)
+    return *sizes, case.mask, case.packed, case.cached, case.softcap, case.sinks, case.alibi, case.bias, case.train
+
+
+def stages(family: Family) -> list[Family]:
+    """The workloads with the smallest shape, on which answers are checked, and then each other shape alone."""
+    smallest = min(range(len(family)), key=lambda n: scores_in(family[n]))
+    first = [n for n, case in enumerate(family) if n == smallest or case in _workload_cases()]
+    return [[family[n] for n in first], *([case] for n, case in enumerate(family) if n not in first)]
+
+
+def scores_in(case: Case) -> int:
+    return case.b * case.hq * case.sq * case.sk
+
+
+@functools.cache
+def _workload_cases() -> list[Case]:
+    return list(load_cases().values())
+
+
 def _workloads() -> list[Family]:
     families: dict[Hashable, Family] = {}
-    for case in load_cases().values():
-        if not missing_feature(case):
-            sizes = (case.dtype, case.d, case.dv, case.hq // case.hk)
-            structure = (*sizes, case.mask, case.packed, case.softcap, case.sinks, case.alibi, case.bias, case.train)
-            families.setdefault(structure, []).append(case)
+    for case in _workload_cases():
+        families.setdefault(structure(case), []).append(case)
     return list(families.values())
 
 
@@ -73,7 +97,7 @@ def _draw(model: Case, count: int, rng: random.Random) -> Family:
     if _has_one_length(model):
         return [_smaller_batch(model, amount) for amount in _strata(min(count, 3), rng)]
     lengths, amounts = (_strata(count, rng) for _ in range(2))
-    draw = _training_shape if model.train else _decode_shape
+    draw = _prefill_shape if model.train or model.dtype == FP8 else _mixed_shape if model.mixed else _decode_shape
     return [draw(model, length, amount, rng) for length, amount in zip(lengths, amounts, strict=True)]
 
 
@@ -102,7 +126,7 @@ def _length(low: int, high: int, fraction: float, rng: random.Random) -> int:
     return length if rng.random() < 0.6 else 1 << round(math.log2(length))
 
 
-def _training_shape(model: Case, length: float, amount: float, rng: random.Random) -> Case:
+def _prefill_shape(model: Case, length: float, amount: float, rng: random.Random) -> Case:
     group, width = model.hq // model.hk, model.d + model.dv
     sq = sk = _length(16, 4096, length, rng) if model.ragged else _length(32, 16384, length, rng)
     if model.mask == "compressed":
@@ -127,4 +151,14 @@ def _decode_shape(model: Case, length: float, amount: float, rng: random.Random)
     sk, sq = _length(128, 65536, length, rng), rng.choice((1, 1, 1, 1, 2, 4, 8, 32))
     pairs = _between(2, min(2 * MOST_ELEMENTS / (sk * model.d), 2048), amount)
     hk = min(rng.choice((2, 4, 8, 16)), pairs)
-    return replace(model, b=pairs // hk, sq=sq, sk=sk, hq=hk * (model.hq // model.hk), hk=hk)
+    if model.latent:  # Its one key head has so many queries that a step brings few tokens.
+        sq, hk = min(sq, 2), 1
+    lengths = (sk * rng.uniform(0.2, 0.8), rng.uniform(0.2, 1.0)) if model.cached else None
+    return replace(model, b=pairs // hk, sq=sq, sk=sk, hq=hk * (model.hq // model.hk), hk=hk, lengths=lengths)
+
+
+def _mixed_shape(model: Case, length: float, amount: float, rng: random.Random) -> Case:
+    chunk, prefills, hk = _length(32, 2048, length, rng), rng.choice((0, 1, 1, 2, 4)), rng.choice((2, 4, 8))
+    sizes: dict[str, Any] = {"b": prefills + _between(1, 128, amount), "sq": chunk, "sk": 8192, "prefills": prefills}
+    lengths = _between(128, 1024, rng.random()), rng.uniform(0.2, 1.0)
+    return replace(model, **sizes, hq=hk * (model.hq // model.hk), hk=hk, lengths=lengths)

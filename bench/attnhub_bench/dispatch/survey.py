@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
+from typing import NamedTuple
 
 from attnhub.dispatch import measurement
 from attnhub.dispatch.measurement import Measurement
 from attnhub.plugin import Pass
-from attnhub_bench.dispatch.shapes import Family
+from attnhub_bench.dispatch.shapes import Family, stages
 from attnhub_bench.dispatch.surveyor import Settings, Task, serve
 
 COMPILE_SHARE = 0.65  # of the time allowed
@@ -30,6 +31,13 @@ class Outcome:
     failures: list[str] = field(default_factory=list)
 
 
+class _Stage(NamedTuple):
+    """One of the tasks that make up a family's pass. The worker that gets the first has the kernels for the rest."""
+
+    tasks: Sequence[Task]
+    place: int = 0
+
+
 class _Worker:
     def __init__(self, settings: Settings) -> None:
         context = multiprocessing.get_context("spawn")
@@ -37,9 +45,10 @@ class _Worker:
         self.process = context.Process(target=serve, args=(theirs, settings))
         self.process.start()
         theirs.close()
-        self.task: Task | None = None
-        self.done: list[Task] = []
-        self.calls = 0
+        self.stage: _Stage | None = None
+        self.adopted: list[_Stage] = []  # the first stages that it has done
+        self.later: deque[_Stage] = deque()
+        self.calls: deque[int] = deque()  # the place of each call that waits to be timed
 
     def ask(self, *message: object) -> None:
         with contextlib.suppress(ConnectionError):  # A dead worker is found when its answer is read.
@@ -52,16 +61,20 @@ class _Worker:
 
 
 def survey(families: Sequence[Family], settings: Settings, size: int, seconds: float, output: Path) -> Outcome:
-    """Saves to `output` as it goes. What is not timed within `seconds` is left out, the last families first."""
+    """Saves to `output` as it goes. Workloads come first; what does not fit in `seconds` thins every family alike."""
     began = time.monotonic()
     passes: tuple[Pass, ...] = ("forward", "backward")
-    tasks = [Task(tuple(family), which) for family in families for which in passes[: 1 + family[0].train]]
-    outcome = Outcome(sum(len(task.cases) for task in tasks))
+    queue = deque(
+        _Stage([Task(tuple(cases), which) for cases in stages(family)])
+        for family in families
+        for which in passes[: 1 + family[0].train]
+    )
+    outcome = Outcome(sum(len(task.cases) for first in queue for task in first.tasks))
     workers: list[_Worker] = []
     try:
         stop_at = began + COMPILE_SHARE * seconds
-        _prepare(deque(tasks), workers, settings, size, stop_at, stop_at + GRACE_SHARE * seconds, outcome)
-        _log(f"{sum(worker.calls for worker in workers)} of {outcome.planned} calls compiled", began)
+        _prepare(queue, workers, settings, size, stop_at, stop_at + GRACE_SHARE * seconds, outcome)
+        _log(f"{sum(len(worker.calls) for worker in workers)} of {outcome.planned} calls compiled", began)
         saved_at = time.monotonic()
         for result in _time(workers, began + seconds, outcome):
             outcome.measurements.append(result)
@@ -80,7 +93,7 @@ def survey(families: Sequence[Family], settings: Settings, size: int, seconds: f
 
 
 def _prepare(
-    queue: deque[Task],
+    queue: deque[_Stage],
     workers: list[_Worker],
     settings: Settings,
     size: int,
@@ -89,23 +102,18 @@ def _prepare(
     outcome: Outcome,
 ) -> None:
     while True:
-        while queue and time.monotonic() < stop_at:
-            if all(worker.task for worker in workers):
-                if len(workers) == size:
-                    break
-                workers.append(_Worker(settings))
-            idle = next(worker for worker in workers if worker.task is None)
-            idle.task = queue.popleft()
-            idle.ask("prepare", idle.task, stop_at)
-        busy = {worker.connection: worker for worker in workers if worker.task}
+        if time.monotonic() < stop_at:
+            _hand_out(queue, workers, settings, size, stop_at)
+        busy = {worker.connection: worker for worker in workers if worker.stage}
         if not busy:
             return
         answered = wait(list(busy), min(max(give_up_at - time.monotonic(), 0), 3600))
         for connection, worker in busy.items():
             if answered and connection not in answered:
                 continue
-            task, worker.task = worker.task, None
-            assert task is not None
+            stage, worker.stage = worker.stage, None
+            assert stage is not None
+            task = stage.tasks[stage.place]
             try:
                 if not answered:
                     raise TimeoutError("it was still compiling at the deadline")
@@ -116,27 +124,41 @@ def _prepare(
                 )
                 worker.end()
                 workers.remove(worker)
-                queue.extend(worker.done)  # Their kernels are in the disk cache by now.
+                # The kernels of its other families are in the disk cache by now.
+                queue.extend(first for first in worker.adopted if first.tasks is not stage.tasks)
             else:
-                worker.calls += calls
-                worker.done.append(task)
+                worker.calls += [stage.place] * calls
+                worker.adopted += [] if stage.place else [stage]
+                if stage.place + 1 < len(stage.tasks):
+                    worker.later.append(stage._replace(place=stage.place + 1))
                 outcome.failures += failures
 
 
+def _hand_out(queue: deque[_Stage], workers: list[_Worker], settings: Settings, size: int, stop_at: float) -> None:
+    """Once every family has been begun, each worker goes round its own."""
+    while len(workers) < size and sum(not worker.stage for worker in workers) < len(queue):
+        workers.append(_Worker(settings))
+    for worker in workers:
+        if not worker.stage and (waiting := queue or worker.later):
+            worker.stage = stage = waiting.popleft()
+            worker.ask("prepare", stage.tasks[stage.place], stop_at)
+
+
 def _time(workers: Sequence[_Worker], deadline: float, outcome: Outcome) -> Iterator[Measurement]:
-    """Workers take turns, so that a deadline thins every worker's share and wipes out none."""
-    turns = deque(worker for worker in workers if worker.calls)
+    """Every family's nth stage comes before any one's next."""
+    turns = [worker for worker in workers if worker.calls]
     while turns and time.monotonic() < deadline:
-        worker = turns.popleft()
+        worker = min(turns, key=lambda worker: worker.calls[0])
+        turns.remove(worker)
         worker.ask("time_next")
         if not worker.connection.poll(min(max(deadline - time.monotonic(), 0), 3600)):
             return
         try:
             yield worker.connection.recv()
         except (EOFError, OSError) as error:
-            outcome.failures.append(f"A worker was lost while timing, with {worker.calls} calls to go: {error!r}")
+            outcome.failures.append(f"A worker was lost while timing, with {len(worker.calls)} calls to go: {error!r}")
             continue
-        worker.calls -= 1
+        worker.calls.popleft()
         if worker.calls:
             turns.append(worker)
 

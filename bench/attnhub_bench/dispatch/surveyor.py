@@ -7,7 +7,8 @@ import gc
 import os
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from attnhub.frameworks.torch_rig import TorchRig
 from attnhub.plugin import Pass, Problem
 from attnhub.spec.check import for_backward
 from attnhub_bench.cases import Case
+from attnhub_bench.dispatch.shapes import scores_in, structure
 from attnhub_bench.inputs import make_inputs
 from attnhub_bench.specs import make_spec
 
@@ -58,16 +60,19 @@ class Surveyor:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._device = settings, torch.device(settings.device)
         self._ready: list[_Ready] = []
+        self._checked: dict[Hashable, set[str]] = defaultdict(set)  # labels, by structure and pass
+        self._failed: dict[Hashable, set[str]] = defaultdict(set)
 
     def prepare(self, task: Task, stop_at: float) -> Prepared:
         """Runs every candidate once on every case, so that timing meets no compile and builds no cuDNN plan."""
         failures: dict[str, str] = {}
-        checked: set[str] = set()
+        key = structure(task.cases[0]), task.which
+        checked, failed = self._checked[key], self._failed[key]
         before = len(self._ready)
-        for case in sorted(task.cases, key=lambda case: case.b * case.hq * case.sq * case.sk):
+        for case in sorted(task.cases, key=scores_in):
             with self._rig() as rig:
                 ready = self._describe(case, task.which)
-                labels = [label for label in self._hopeful(ready.offered) if label not in failures]
+                labels = [label for label in self._hopeful(ready.offered) if label not in failed]
                 check = ready.problem.flops < CHECKED_FLOPS and not checked.issuperset(labels)
                 trial = Trial(ready.problem, ready.arrays, rig, checked=check)
                 for label in labels:
@@ -76,6 +81,7 @@ class Surveyor:
                     try:
                         ready.bound[label] = self._bind(ready.offered[label], trial, check)
                     except Exception:  # It is reported, and fails the run; the other candidates are still worth timing.
+                        failed.add(label)
                         failures[label] = f"{label}, {task.which} pass of {case}:\n{traceback.format_exc(limit=-4)}"
                     self._wait()  # A bad access spoils the whole process: this raises again, and ends it.
                 checked.update(labels if check else ())
