@@ -13,6 +13,7 @@ Shape: TypeAlias = Literal["plain", "scaled", "softcap"]
 
 _AXES = {"bshd": (1, 2, 3), "bhsd": (1, 3, 2), "packed": (0, 1, 2)}
 _MAX_ROWS = 2**31 - 2**17  # Rows are counted in 32 bits, and kernels look some way past the last.
+_SHORTEST_SPLIT = 256  # keys. Starting and ending a job takes about as long as so many.
 _L2_SHARE = 16 << 20  # A third of an H100's; 4 MiB timed the same there.
 
 
@@ -42,6 +43,39 @@ def factors_of(p: Problem) -> tuple[Shape, Factors]:
     return shape, Factors(inner, unit, unit * math.log2(math.e), p.scale, kept)
 
 
+class Jobs(NamedTuple):
+    """For a forward pass that the device cuts into jobs by the sequences' actual lengths.
+
+    A job is one split of the walk of one tile of queries, for every head. No tile spans sequences. Walks are cut to the
+    mean length of `wanted` jobs, or else to `shortest` steps. One that is split leaves a part for each of its jobs.
+    """
+
+    wanted: int
+    shortest: int
+    most: int  # jobs, whatever the lengths
+    parts: int  # likewise
+
+
+def jobs_of(p: Problem, tile: int, fold: int, step: int, blocks: int) -> Jobs:
+    """Tiles have so many rows, `fold` for each token. `blocks` is the number wanted over all heads."""
+    rows = p.sq * fold
+    tiles = (rows + p.b * (tile - 1)) // tile if p.layout == "packed" else p.b * -(-rows // tile)
+    wanted, shortest = max(blocks // (p.hq // fold), 1), max(_SHORTEST_SPLIT // step, 1)
+    finest = tiles * -(-p.sk // (shortest * step))
+    # The cuts add at most `wanted` jobs, and a walk that is cut has at most twice as many jobs as cuts.
+    return Jobs(wanted, shortest, min(tiles + wanted, finest), min(2 * wanted, finest))
+
+
+def is_decoding(p: Problem) -> bool:
+    """From a dense cache, with a tile or so of queries for each key head."""
+    return p.which == "forward" and p.layout != "packed" and not p.pages and p.sq * p.group <= 64
+
+
+def is_ragged(p: Problem) -> bool:
+    """The keys have lengths of their own, which may well leave some blocks far more work than others."""
+    return p.slots.kv_lengths not in (None, p.slots.lengths) and p.b > 1
+
+
 def slots_of(p: Problem) -> int:
     """A slot is a batch entry under Dense. Packed has one."""
     return 1 if p.layout == "packed" else p.b
@@ -50,6 +84,12 @@ def slots_of(p: Problem) -> int:
 def by_slot_token_head(p: Problem, values: Sequence[int]) -> list[int]:
     """Of an array laid out as q is, behind an axis of splits, which under Packed stands in for the batch."""
     return [values[axis] for axis in _AXES[p.layout]]
+
+
+def by_page(p: Problem, values: Sequence[int]) -> list[int]:
+    """Of a pool: by page, token, head and column."""
+    assert p.pages is not None
+    return [values[p.pages.order.index(axis)] for axis in "bshd"]
 
 
 def in_splits(info: ArrayInfo) -> ArrayInfo:

@@ -40,7 +40,9 @@ class Capabilities:
     dtypes: Set[str]
     features: Set[Feature] = frozenset()
     head_sizes: Sequence[int] = range(1, MAX_HEAD_SIZE + 1)
-    sizes: Mapping[Literal["b", "sq", "sk", "hq", "hk"], Sequence[int]] = dataclasses.field(default_factory=dict)
+    sizes: Mapping[Literal["b", "sq", "sk", "hq", "hk", "page_size"], Sequence[int]] = dataclasses.field(
+        default_factory=dict
+    )
     packages: Mapping[str, str] = dataclasses.field(default_factory=dict)
     interpreted: bool = False
     named_only: bool = False

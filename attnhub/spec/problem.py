@@ -230,6 +230,11 @@ class Problem:
         return " or ".join(name for name, used in uses.items() if used)
 
     @property
+    def page_size(self) -> int:
+        """0 unless it is paged."""
+        return 0 if self.pages is None else self.pages.size
+
+    @property
     def group(self) -> int:
         return self.hq // self.hk
 

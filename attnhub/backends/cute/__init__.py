@@ -16,12 +16,13 @@ _FORWARD = Capabilities(
     platforms={"cuda"},
     archs=[90],
     dtypes={"float16", "bfloat16"},
-    features=FEATURES,
+    features=FEATURES | {"paged", "scales", "fp8_out"},
     head_sizes=range(8, 257, 8),
+    sizes={"page_size": range(0, 2**30 + 1, 8)},
     packages=dict.fromkeys(("cutlass", "tvm_ffi"), "pip install 'attnhub[cute]'"),
 )
 _BACKWARD = dataclasses.replace(
-    _FORWARD, passes={"backward"}, features=FEATURES - {"array_gradients", "scattered_gradients", "out_dtype"}
+    _FORWARD, passes={"backward"}, sizes={}, features=FEATURES - {"array_gradients", "scattered_gradients", "out_dtype"}
 )
 
 

@@ -37,6 +37,25 @@ class Order(NamedTuple):
     alignment: Any  # a walk starts on a multiple of so many tokens
 
 
+class Roster(NamedTuple):
+    """See `Jobs`."""
+
+    shares: Any  # [sequences + 1, 8]: the fields of `Share`. The last row has the numbers of jobs and of parts.
+    wanted: Any
+    shortest: Any
+    notes: Any  # [parts, 8]: each one's slot, first token, tokens, split and splits
+    out: Tokens  # in float32. A part is a slot, whose tokens count from its tile's first.
+    lse: Tokens
+
+
+class PageTable(NamedTuple):
+    """The table itself is one of the problem's arrays."""
+
+    entries: Any  # in a row
+    page_size: Any
+    pages: Any
+
+
 class Work(NamedTuple):
     """The tables are `survey`'s. Each is None where the call has no need of it."""
 
@@ -48,6 +67,8 @@ class Work(NamedTuple):
     tickets: Any  # counts the items that blocks have taken after their first
     rows: Any  # [own tokens, 4], under Packed: the fields of `Rows`
     extremes: Any  # [tables, terms, granules and then groups of them, 2], in 64 bits
+    roster: Roster | None
+    table: PageTable | None
 
 
 class Maps(NamedTuple):

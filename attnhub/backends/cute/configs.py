@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from attnhub.backends.common import is_decoding
 from attnhub.backends.cute.schedule import BackwardConfig, microseconds, reads_each_entry, static_for
 from attnhub.backends.cute.static import Config, Static
 from attnhub.plugin import Candidate, Problem, expr
@@ -15,10 +16,18 @@ SHARED_BYTES = 228 * 1024  # of a multiprocessor. The driver takes 1 KB for each
 
 
 def _config(
-    rows: int, step: int, own_stages: int, stages: int, *, resident: int = 1, producer: int = 40, **flags: bool
+    rows: int,
+    step: int,
+    own_stages: int,
+    stages: int,
+    *,
+    resident: int = 1,
+    producer: int = 40,
+    jobs: int = 0,
+    **flags: bool,
 ) -> Config:
     groups = 2 if flags.get("paired") else rows // 64
-    return Config(groups, step, stages, own_stages, resident, producer, **{"turns": False} | flags)
+    return Config(groups, step, stages, own_stages, resident, producer, jobs=jobs, **{"turns": False} | flags)
 
 
 _C = _config
@@ -41,6 +50,14 @@ _FORWARD = (
         _C(64, 64, 2, 3, resident=3, producer=32),
         _C(64, 64, 2, 2, resident=2),
     ],
+)
+_JOBS = (
+    [
+        _C(128, 128, 2, 2, jobs=2, turns=True),
+        _C(128, 96, 1, 2, jobs=2, turns=True),
+        _C(128, 64, 1, 2, jobs=2, turns=True),
+    ],
+    [_C(64, 64, 1, 3, resident=2, producer=56, jobs=2), _C(64, 32, 1, 2, resident=2, producer=56, jobs=2)],
 )
 _DQ = [
     _C(128, 128, 2, 4),
@@ -75,8 +92,9 @@ def candidates(p: Problem) -> list[Candidate]:
 
 
 def _forward(p: Problem) -> list[Config]:
-    long, *short = (_first(p, ("out",), ladder) for ladder in _FORWARD)
-    return [long or _FORWARD[0][-1], *filter(None, short)]
+    ladders = _JOBS if p.pages else (*_FORWARD, *_JOBS) if is_decoding(p) else _FORWARD
+    long, *short = (_first(p, ("out",), ladder) for ladder in ladders)
+    return [long or ladders[0][-1], *filter(None, short)]
 
 
 def _backward(p: Problem) -> list[BackwardConfig]:
@@ -97,6 +115,8 @@ def _fits(c: Static) -> bool:
     config = c.config
     if c.shares_dq and (c.d > 64 * config.groups or c.dq_strip.rows % 16):
         return False
+    if max(c.d_v, config.step) // 2 + 30 > config.registers_at_launch:  # ptxas fits any one matmul into those.
+        return False
     return (c.shared_bytes + 1024) * config.resident <= SHARED_BYTES and _registers(c) <= config.consumer_registers
 
 
@@ -104,7 +124,8 @@ def _registers(c: Static) -> int:
     """That a consumer needs. With too few, ptxas spills, or waits for each matmul in turn and loses a third or more."""
     step, graphs = c.config.step, c.graphs
     sloped = not c.forward and (c.shape == "softcap" or graphs.slope is not expr.ONE)
-    extra = step // 2 * (sloped + (graphs.kept is not None or reads_each_entry(graphs.score)))
+    copied = graphs.kept is not None or graphs.scales is not None or reads_each_entry(graphs.score)
+    extra = step // 2 * (sloped + copied)
     if c.forward:
         return c.d_v // 2 + step + 24 + extra
     return (c.d + c.d_v if graphs.own_keys else max(c.d, c.d_v)) // 2 + step + (32 if graphs.own_keys else 30) + extra

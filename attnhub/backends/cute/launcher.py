@@ -6,10 +6,11 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from attnhub.backends.cute.arguments import Maps, Order, Planes, Residuals, Work
+from attnhub.backends.common import Jobs, jobs_of
+from attnhub.backends.cute.arguments import Maps, Order, PageTable, Planes, Residuals, Roster, Tokens, Work
 from attnhub.backends.cute.operands import Large, Operands
 from attnhub.backends.cute.schedule import BackwardConfig, schedule, static_for
-from attnhub.backends.cute.static import ROW_BLOCK, SURVEYED, Config
+from attnhub.backends.cute.static import ROW_BLOCK, SURVEYED, Config, Static
 from attnhub.frameworks.cute import Box, Buffer, Kernel, Launch, Program, TensorMap, Wide
 from attnhub.plugin import Problem
 
@@ -20,8 +21,15 @@ def forward_program(p: Problem, config: Config) -> Program:
     x = Operands(p)
     out, lse = x.contiguous(p.out.shape, p.out_dtype), x.per_row() if "lse" in p.features else None
     walker = _Walker(x, ("out",), config)
-    launch = walker.launch("forward", walker.maps([x.q], [x.k, x.v], [out]), lse)
-    return Program(x.inputs, [_survey([walker]), launch], [out.buffer, lse and lse.address])
+    c, roster = walker.static, walker.work.roster
+    q, target = (large.for_each(p.b) if c.packed_jobs else large for large in (x.q, out))
+    launches = [_survey([walker]), walker.launch("forward", walker.maps([q], [x.k, x.v], [target]), lse)]
+    if roster is not None:
+        heads = walker.work.order.heads
+        launches.append(
+            _launch("jobs:merge", c, roster.notes.shape[0] * heads, (roster, p.b, heads, target.tokens, lse))
+        )
+    return Program(x.inputs, launches, [out.buffer, lse and lse.address])
 
 
 def backward_program(p: Problem, config: BackwardConfig) -> Program:
@@ -83,37 +91,43 @@ class _Walker:
     def __init__(self, x: Operands, makes: tuple[str, ...], config: Config) -> None:
         p = x.problem
         found = schedule(p, static_for(p, makes, config))
-        self._x, self.splits = x, found.splits
+        self._x, self.splits = x, 1 if config.jobs else found.splits
         self.static = c = static_for(p, makes, config, split=self.splits > 1)
         graphs, step = c.graphs, c.walked[0].tokens
         own, other, heads = (p.sk, p.sq, p.hk) if graphs.own_keys else (p.sq, p.sk, p.hq // c.fold)
-        alignment = step if self.splits > 1 else _ceil(ROW_BLOCK, c.fold) if graphs.own_keys else 1
+        on_grid = self.splits > 1 or (config.jobs and graphs.rest is not None)  # so that no step spans two splits
+        alignment = step if on_grid else _ceil(ROW_BLOCK, c.fold) if graphs.own_keys else c.run or 1
         tiles, planes = _ceil(own, c.own[0].tokens), self.splits * x.slots * heads
         share = _ceil(other, step * self.splits) * step
         order = Order(tiles, heads, x.slots, planes, min(found.together, planes), share, alignment)
 
         reads, groups = graphs.extremes_read, _ceil(other, SURVEYED)
-        tables = (x.slots if "b" in reads else 1) * (p.hq // c.fold if "h" in reads else 1)
+        tables = ((p.b if config.jobs else x.slots) if "b" in reads else 1) * (p.hq // c.fold if "h" in reads else 1)
         extremes = (
             Buffer((tables, len(graphs.other_terms), 33 * groups, 4), "int32")
             if graphs.other_terms and not config.whole
             else None
         )
         rows = Buffer((own, 4), "int32") if graphs.packed else None
-        self.work = Work(x.data, own, other, p.group, order, Buffer((1,), "int32"), rows, extremes)
+        roster, table, self._items = None, None, tiles * planes
+        if config.jobs:
+            jobs = jobs_of(p, config.rows, c.fold, step, config.jobs * config.resident * p.device.cores)
+            roster, self._items = _roster(p, c, jobs), jobs.most * heads
+        if p.pages and p.slots.page_table is not None:
+            table = PageTable(p.arrays[p.slots.page_table].shape[1], p.pages.size, p.pages.total)
+        self.work = Work(x.data, own, other, p.group, order, Buffer((1,), "int32"), rows, extremes, roster, table)
         self.extremes_blocks = tables * groups if extremes else 0
         self.survey_blocks = max(self.extremes_blocks, _ceil(own, SURVEYED) if rows else 1)
 
     def maps(self, own: Sequence[Large], walked: Sequence[Large], results: Sequence[Large]) -> Maps:
         c = self.static
-        own_maps, walked_maps, result_maps = (
-            tuple(map(Large.map, *pair)) for pair in ((own, c.own), (walked, c.walked), (results, c.results))
-        )
+        own_maps, result_maps = (tuple(map(Large.map, *pair)) for pair in ((own, c.own), (results, c.results)))
+        walked_maps = tuple(large.map(tile, c.run) for large, tile in zip(walked, c.walked, strict=True))
         return Maps(own_maps, walked_maps, None, tuple(x.tokens for x in results) if c.direct else result_maps)
 
     def launch(self, function: str, *args: Any) -> Launch:
-        x, c, order = self._x, self.static, self.work.order
-        blocks = min(order.tiles * order.planes, x.problem.device.cores * c.config.resident)
+        x, c = self._x, self.static
+        blocks = min(self._items, x.problem.device.cores * c.config.resident)
         return _launch(
             f"{function}:{function}",
             c,
@@ -125,9 +139,19 @@ class _Walker:
         )
 
 
+def _roster(p: Problem, c: Static, jobs: Jobs) -> Roster:
+    def rows(width: int) -> Tokens:
+        tokens = c.own[0].tokens
+        strides = (Wide(4 * width * n) for n in (tokens * p.hq, p.hq, 1))
+        return Tokens(Buffer((jobs.parts, tokens, p.hq, width), "float32"), *strides)
+
+    shares, notes = (Buffer((count, 8), "int32") for count in (p.b + 1, jobs.parts))
+    return Roster(shares, jobs.wanted, jobs.shortest, notes, rows(p.d_v), rows(1))
+
+
 def _survey(walkers: Sequence[_Walker]) -> Launch:
     args = tuple(x.work for x in walkers), tuple(x.extremes_blocks for x in walkers)
-    static = tuple(x.static.graphs for x in walkers), walkers[0].static.fold
+    static = tuple(x.static for x in walkers)
     return _launch("survey:survey", static, max(x.survey_blocks for x in walkers), args, SURVEYED, 512)
 
 

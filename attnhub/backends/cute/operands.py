@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from attnhub.backends.common import by_slot_token_head, check_rows, factors_of, in_splits, slots_of
+from attnhub.backends.common import by_page, by_slot_token_head, check_rows, factors_of, in_splits, slots_of
 from attnhub.backends.cute.arguments import Data, Tokens
 from attnhub.backends.cute.static import Tile
 from attnhub.frameworks.cute import Box, Buffer, TensorMap, Wide
@@ -18,16 +18,22 @@ class Large(NamedTuple):
     shape: tuple[int, ...]  # slots, tokens, heads
     tokens: Tokens
 
-    def map(self, tile: Tile) -> TensorMap:
-        box = Box(self.buffer.dtype, (tile.panel, tile.fold, tile.tokens, 1), tile.row_bytes)
+    def map(self, tile: Tile, tokens: int = 0) -> TensorMap:
+        """A copy takes a panel of the whole tile, or of so many tokens."""
+        box = Box(self.buffer.dtype, (tile.panel, tile.fold, tokens or tile.tokens, 1), tile.row_bytes)
         return TensorMap(self.buffer, (tile.width, *self.shape[::-1]), self.tokens[:0:-1], box)
+
+    def for_each(self, sequences: int) -> Large:
+        """A packed array, as if each sequence had a slot with all of it."""
+        return Large(self.buffer, (sequences, *self.shape[1:]), self.tokens._replace(slot=Wide(0)))
 
 
 class Operands:
     def __init__(self, problem: Problem) -> None:
         check_rows(problem, "cute")
         self.problem, self.slots, self.factors = problem, slots_of(problem), factors_of(problem)[1]
-        self.q, self.k, self.v = map(self.given, (problem.q, problem.k, problem.v))
+        self.q = self.given(problem.q)
+        self.k, self.v = map(self._pool if problem.pages else self.given, (problem.k, problem.v))
         self.arrays = [Buffer(info.shape, info.dtype) for info in problem.arrays]
         strided = ((x, *_in_bytes(info.strides, x)) for x, info in zip(self.arrays, problem.arrays, strict=True))
         self.data = Data(problem.numbers, tuple(strided), problem.b)
@@ -39,6 +45,12 @@ class Operands:
     def given(self, info: ArrayInfo) -> Large:
         return self._large(Buffer(info.shape, info.dtype), in_splits(info))
 
+    def _pool(self, info: ArrayInfo) -> Large:
+        """A page stands in for the slot."""
+        buffer = Buffer(info.shape, info.dtype)
+        shape, strides = (by_page(self.problem, x) for x in (info.shape, info.strides))
+        return Large(buffer, tuple(shape[:3]), Tokens(buffer, *_in_bytes(strides[:3], buffer)))
+
     def contiguous(self, shape: tuple[int, ...], dtype: str, splits: int = 1) -> Large:
         """With splits, that many in a row, in float32."""
         buffer = Buffer(shape, dtype) if splits == 1 else Buffer((splits, *shape), "float32")
@@ -48,7 +60,7 @@ class Operands:
         """Laid out as lse is."""
         p = self.problem
         buffer = Buffer(p.lse.shape, "float32")
-        return Tokens(buffer, *_in_bytes((p.hq * p.sq, 1, p.sq), buffer))
+        return Tokens(buffer, *_in_bytes((0 if p.layout == "packed" else p.hq * p.sq, 1, p.sq), buffer))
 
     def _large(self, buffer: Buffer, info: ArrayInfo) -> Large:
         shape, strides = (by_slot_token_head(self.problem, x) for x in (info.shape, info.strides))

@@ -7,7 +7,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from attnhub.backends.common import factors_of, heads_in_l2, slots_of
+from attnhub.backends.common import factors_of, heads_in_l2, is_decoding, is_ragged, slots_of
 from attnhub.backends.cute.static import Config, Graphs, Static, Stored
 from attnhub.plugin import Expr, Problem, expr, typical
 
@@ -37,13 +37,14 @@ class Schedule(NamedTuple):
 def static_for(p: Problem, makes: tuple[str, ...], config: Config, *, split: bool = False) -> Static:
     arrays = tuple(Stored(info.dtype, info.strides[-1:] == (1,)) for info in p.arrays)
     kept = None if p.dropout is None else p.dropout.keep
-    flags = ("dk" in makes, p.layout == "packed", "lengths" in p.features)
-    graphs = Graphs.of(*flags, arrays, p.sequences, p.mask, p.score, kept, p.slots.sinks)
+    flags = ("dk" in makes, p.layout == "packed" and not config.jobs, "lengths" in p.features)
+    graphs = Graphs.of(*flags, arrays, p.sequences, p.mask, p.score, kept, p.slots.sinks, p.scales, p.slots.page_table)
     direct = "float32" if split else None
-    if makes == ("out",) and (config.own_stages == 1 or p.out_dtype != p.dtype):
+    if makes == ("out",) and (config.own_stages == 1 or p.out_dtype != p.dtype or config.jobs):
         direct = p.out_dtype
     # A warp's 16 rows then hold whole tokens. The rest of a group's heads take tiles of their own.
-    return _static(makes, config, graphs, p.dtype, p.d, p.d_v, math.gcd(p.group, 16), factors_of(p)[0], direct)
+    fold, run = math.gcd(p.group, 16), math.gcd(p.page_size, config.step, 32) if p.pages else 0
+    return _static(makes, config, graphs, p.dtype, p.d, p.d_v, fold, factors_of(p)[0], direct, run)
 
 
 _static = functools.lru_cache(maxsize=1024)(Static)
@@ -53,8 +54,9 @@ def schedule(p: Problem, c: Static) -> Schedule:
     (q_len, kv_len), config, own_keys = p.typical_lengths, c.config, c.graphs.own_keys
     own, other, stored = (kv_len, q_len * p.group, p.sk) if own_keys else (q_len, kv_len, p.sq)
     tile = c.own[0].tokens
-    items = typical(slots_of(p)) * (p.hk if own_keys else p.hq // c.fold) * -(-typical(stored) // tile)
-    sequences = min(max(tile / own, 1), typical(p.b)) if p.layout == "packed" else 1  # in one tile
+    tiles = typical(p.b) * -(-own // tile) if config.jobs else typical(slots_of(p)) * -(-typical(stored) // tile)
+    items = tiles * (p.hk if own_keys else p.hq // c.fold)
+    sequences = min(max(tile / own, 1), typical(p.b)) if c.graphs.packed else 1  # in one tile
     seen = p.keys_per_query / kv_len * other
     longest = sequences * min(2 * seen, other)  # as under a causal mask
     mean = sequences * min(seen + 0.75 * tile * other / own, other)
@@ -65,6 +67,8 @@ def schedule(p: Problem, c: Static) -> Schedule:
     if own_keys:  # Blocks end together if no item is over a third of a block's work. Each split costs some 8 steps.
         each = max(items * mean_steps / (p.device.cores * config.resident), 1)
         splits = max(min(math.ceil(3 * longest_steps / each), int(longest_steps / 16), 32), 1)
+    elif config.jobs:  # The device decides. This is for the estimate.
+        splits = max(min(math.ceil(config.jobs * config.resident * p.device.cores / items), int(mean_steps / 2)), 1)
     walk = longest / splits * (1 + c.shares_dq)
     if c.graphs.rest is not None and c.graphs.rest.reads >= {"i", "j"}:
         # As for documents. Head by head, the last head's longest would start too late to end with the rest.
@@ -94,7 +98,8 @@ def _kernel_time(p: Problem, c: Static) -> float:
     # Of the pass's least traffic, each of two kernels has three quarters. The float32 dq costs passes of its own.
     memory = p.bytes_moved / 2.3e4 / p.device.cores * (1 if c.forward or c.shares_dq else 0.75)
     around = 5 + memory * p.group / (p.group + 1) * 2 if c.shares_dq and not config.whole else 0
-    return 2 + math.cbrt(max(spread, alone) ** 3 + memory**3) + around + 5 * (found.splits > 1)
+    uneven = 1.25 if is_decoding(p) and is_ragged(p) and not config.jobs else 1
+    return 2 + math.cbrt(max(spread, alone) ** 3 + memory**3) * uneven + around + 5 * (found.splits > 1)
 
 
 def _hindrance(p: Problem, c: Static) -> float:

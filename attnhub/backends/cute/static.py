@@ -8,7 +8,17 @@ import math
 from typing import NamedTuple
 
 from attnhub.backends.common import Shape
-from attnhub.plugin import Expr, Sequences, derivative, expr, key_ranges, query_ranges, tile_intervals
+from attnhub.plugin import (
+    Expr,
+    Scaling,
+    Sequences,
+    derivative,
+    expr,
+    key_ranges,
+    keys_in_use,
+    query_ranges,
+    tile_intervals,
+)
 
 GROUP = 128  # threads in a warpgroup
 GRANULE = 32  # tokens that share an entry of the table of extremes
@@ -27,9 +37,11 @@ class Config:
     turns: bool = True  # the groups take turns at the tensor cores
     paired: bool = False  # two groups own the same 64 keys, one for dk and one for dv
     whole: bool = False  # a block owns all of a sequence's keys, so it finds the stats itself and its dq is final
+    jobs: int = 0  # for each resident block, into which the device cuts the forward pass; 0 for none
 
     def __str__(self) -> str:
         marks = f"x{self.resident}" * (self.resident > 1) + "t" * self.turns + "p" * self.paired + "w" * self.whole
+        marks += f"j{self.jobs}" * (self.jobs > 0)
         return f"{self.rows}x{self.step}s{self.own_stages}{self.stages}r{self.producer_registers}{marks}"
 
     @property
@@ -41,9 +53,14 @@ class Config:
         return GROUP * (self.groups + 1)
 
     @property
+    def registers_at_launch(self) -> int:
+        return min(65536 // (self.threads * self.resident) // 8 * 8, 248)
+
+    @property
     def consumer_registers(self) -> int:
-        at_launch = min(65536 // (self.threads * self.resident) // 8 * 8, 248)
-        return min((at_launch * (self.groups + 1) - self.producer_registers) // self.groups // 8 * 8, 248)
+        return min(
+            (self.registers_at_launch * (self.groups + 1) - self.producer_registers) // self.groups // 8 * 8, 248
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +110,7 @@ class Graphs:
     """A call's expressions, for a kernel that owns queries or else keys. Other sides' ranges are in tokens."""
 
     own_keys: bool
-    packed: bool
+    packed: bool  # tiles span sequences
     lengths: bool
     arrays: tuple[Stored, ...]
     sequences: Sequences
@@ -108,6 +125,9 @@ class Graphs:
     slope: Expr  # of the score
     kept: Expr | None  # by dropout
     sink: Expr | None
+    scales: Scaling | None
+    in_use: tuple[Expr, Expr]  # See `keys_in_use`.
+    page: Expr | None  # the table's entry of that name
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
@@ -121,6 +141,8 @@ class Graphs:
         score: Expr | None,
         kept: Expr | None,
         sinks: int | None,
+        scales: Scaling | None,
+        table: int | None,
     ) -> Graphs:
         start, stop, rest = query_ranges(mask) if own_keys else key_ranges(mask)
         queries, keys, some, every = tile_intervals(expr.TRUE if rest is None else rest)
@@ -128,7 +150,9 @@ class Graphs:
         slope = expr.ONE if score is None else derivative(score)
         sink = None if sinks is None else expr.node("load", "float", sinks, expr.h)
         masking = (start, stop, rest, own, other, some, every)
-        return Graphs(own_keys, packed, lengths, arrays, sequences, *masking, score, slope, kept, sink)
+        page = None if table is None else expr.node("load", "int", table, expr.b, expr.var("entry"))
+        scoring = (score, slope, kept, sink, scales)
+        return Graphs(own_keys, packed, lengths, arrays, sequences, *masking, *scoring, keys_in_use(mask), page)
 
     @property
     def own(self) -> str:
@@ -180,6 +204,7 @@ class Static:
     fold: int  # query heads in one tile
     shape: Shape  # of a product
     direct: str | None  # the results' dtype, if they go from registers to memory and not through the owned stage
+    run: int = 0  # keys that one copy takes from a page
 
     @property
     def natural(self) -> bool:
@@ -194,6 +219,10 @@ class Static:
     def shares_dq(self) -> bool:
         """The block owns keys, and works out their share of dq."""
         return self.graphs.own_keys and "dq" in self.makes
+
+    @property
+    def packed_jobs(self) -> bool:
+        return self.graphs.sequences.q_start is not expr.ZERO and self.config.jobs > 0
 
     @property
     def own(self) -> tuple[Tile, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from attnhub.backends.common import check_rows
+from attnhub.backends.common import check_rows, jobs_of
 from attnhub.backends.triton.kernels import forward, jobs
 from attnhub.backends.triton.kernels.forward import Inputs
 from attnhub.backends.triton.kernels.jobs import JOB_FIELDS, MERGERS, SHARE_FIELDS, Parts, Roster
@@ -12,22 +12,23 @@ from attnhub.backends.triton.schedule import Config, cores_of, merging_warps, st
 from attnhub.backends.triton.static import Walk
 from attnhub.frameworks.triton import Buffer, Const, Launch, Stride
 
-_SHORTEST = 256  # keys in a split. Starting and ending a job takes about as long as so many.
-
 
 def balanced_launches(x: Operands, config: Config, inputs: Inputs, out: Tokens, lse: Tokens | None) -> list[Launch]:
     p = x.problem
     check_rows(p, "triton")
     sides = x.side(config.tile_q, p.group, config.warps), x.side(config.tile_k, 1, config.warps)
     # Each row's place in its page is then the same on every step.
-    walk = Walk(x.hooks(None, own_keys=False), *sides, lengths=True, alignment=min(1 << (x.page_shift or 0), 16), balanced=True, packed_queries=x.packed)
+    walk = Walk(
+        x.hooks(None, own_keys=False),
+        *sides,
+        lengths=True,
+        alignment=min(1 << (x.page_shift or 0), 16),
+        balanced=True,
+        packed_queries=x.packed,
+    )
     static = x.static(walk, split=False)
 
-    rows = p.sq * p.group
-    tiles = (rows + p.b * (config.tile_q - 1)) // config.tile_q if x.packed else p.b * -(-rows // config.tile_q)
-    wanted, shortest = max(config.jobs * cores_of(p) // p.hk, 1), max(_SHORTEST // config.tile_k, 1)
-    most = tiles * -(-p.sk // (shortest * config.tile_k))  # jobs, if every walk were cut that short
-    count = min(2 * wanted, most)
+    wanted, shortest, most, count = jobs_of(p, config.tile_q, p.group, config.tile_k, config.jobs * cores_of(p))
     parts = Parts(
         _part_rows(count, p.hk, config.tile_q, p.d_v),
         _part_rows(count, p.hk, config.tile_q, 1),
@@ -35,10 +36,9 @@ def balanced_launches(x: Operands, config: Config, inputs: Inputs, out: Tokens, 
     )
     roster = Roster(Buffer((SHARE_FIELDS.value, p.b + 1), "int32"), p.b, divisor(p.hk))
     args = (inputs, out, lse, roster, parts, x.factors, x.data)
-    blocks = min(tiles + wanted, most) * p.hk
     return [
         Launch(jobs.distribute, 1, (x.data, roster, wanted, shortest), walk, warps=2),
-        Launch(forward.forward_jobs, blocks, args, static, config.warps, stages_for(p, config), config.registers),
+        Launch(forward.forward_jobs, most * p.hk, args, static, config.warps, stages_for(p, config), config.registers),
         Launch(jobs.merge, count * p.hk * MERGERS.value, (roster, parts, out, lse), static, merging_warps(p)),
     ]
 

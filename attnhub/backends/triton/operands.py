@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from attnhub.backends.common import Factors, by_slot_token_head, factors_of, in_splits, slots_of
+from attnhub.backends.common import Factors, by_page, by_slot_token_head, factors_of, in_splits, slots_of
 from attnhub.backends.triton.grids import GridTiling
 from attnhub.backends.triton.hooks import Graphs, Hooks, hooks_for
 from attnhub.backends.triton.kernels.order import Divisor
@@ -39,7 +39,9 @@ class Operands:
         self.table = self.page_shift = None
         if problem.pages and (slot := problem.slots.page_table) is not None:
             base, row, entry = strided(self.arrays[slot], problem.arrays[slot])
-            self.table = PageTable(base, row, entry, problem.arrays[slot].shape[1], divisor(problem.pages.size), problem.pages.total)
+            self.table = PageTable(
+                base, row, entry, problem.arrays[slot].shape[1], divisor(problem.pages.size), problem.pages.total
+            )
             if problem.pages.size & (problem.pages.size - 1) == 0:
                 self.page_shift = int(problem.pages.size).bit_length() - 1
         self.shape, self.factors = _factors(problem)
@@ -54,8 +56,7 @@ class Operands:
 
     def _pool(self, info: ArrayInfo) -> Any:
         p = self.problem
-        assert p.pages is not None
-        strides = [info.strides[p.pages.order.index(axis)] for axis in "bshd"]
+        strides = by_page(p, info.strides)
         if "strided_pages" in p.features:
             return Strided(Buffer(info.shape, info.dtype, aligned=False), *map(Stride, strides))
         return Tokens(Buffer(info.shape, info.dtype), *(Stride(stride, self._unit(info)) for stride in strides[:3]))
@@ -106,7 +107,16 @@ class Operands:
     def static(self, walk: Walk, *, split: bool) -> Static:
         p = self.problem
         precision = "ieee" if p.dtype != "float32" or p.device.platform != "cuda" else "tf32" if p.tf32 else "tf32x3"
-        return Static(walk, Width.of(p.d, p.dtype), Width.of(p.d_v), self.shape, precision, split, self.page_shift)
+        return Static(
+            walk,
+            Width.of(p.d, p.dtype),
+            Width.of(p.d_v),
+            self.shape,
+            precision,
+            split,
+            p.device.platform == "cuda",
+            self.page_shift,
+        )
 
 
 def in_parts(shape: tuple[int, ...], dtype: str, splits: int) -> Buffer:

@@ -6,6 +6,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+from attnhub.backends.common import is_decoding, is_ragged
 from attnhub.plugin import Problem, estimate, key_ranges, typical
 
 
@@ -107,9 +108,7 @@ def microseconds(p: Problem, config: Config | BackwardConfig, speed: float) -> f
 
 
 def is_ragged_decoding(p: Problem) -> bool:
-    """Of a dense cache, whose sequences may well leave some blocks with far more work than others."""
-    own_lengths = p.slots.kv_lengths not in (None, p.slots.lengths) and p.layout != "packed" and not p.pages
-    return p.which == "forward" and own_lengths and p.b > 1 and p.sq * p.group <= 64 and key_ranges(p.mask).rest is None
+    return is_decoding(p) and is_ragged(p) and key_ranges(p.mask).rest is None
 
 
 def _longest_walk(p: Problem, config: Config, matmuls: int, *, own_keys: bool) -> float:

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 from attnhub.backends.common import Factors
 from attnhub.backends.cute.kernels import Values
-from attnhub.backends.cute.kernels.flow import each, repeat, when
+from attnhub.backends.cute.kernels.flow import each, repeat, times, when
 from attnhub.backends.cute.kernels.pipeline import Stage
 from attnhub.backends.cute.kernels.roles import Consumer, Owned
 from attnhub.backends.cute.kernels.scores import Entries
@@ -30,10 +30,6 @@ def each_item(me: Consumer) -> Iterator[tuple[Stage, Owned]]:
         with when(item.split >= 0):
             yield stage, me.owned(item)
         again(item.split >= 0)
-
-
-def times(x: Values, factor: Values | None) -> Values:
-    return x if factor is None else each(operator.mul, x, factor)
 
 
 def pull(dp: Values, minus_delta: Values, entries: Entries, factors: Factors) -> Values:

@@ -7,8 +7,7 @@ from cutlass import Float32, Int32, cute
 from attnhub.backends.cute.arguments import Planes, Residuals, Work
 from attnhub.backends.cute.kernels import Value, Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.backward import times
-from attnhub.backends.cute.kernels.flow import Var, array, divide, each, when
+from attnhub.backends.cute.kernels.flow import Var, array, divide, each, times, when
 from attnhub.backends.cute.kernels.graph import Scope
 from attnhub.backends.cute.kernels.pipeline import Cursor, Stage
 from attnhub.backends.cute.kernels.planner import OPENS, Step

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +15,21 @@ from cutlass import Int32, Int64, Uint32, as_numeric, cute
 from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels.mlir_private import repeat, when
 
-__all__ = ["Var", "array", "count", "divide", "each", "either", "fold", "least", "most", "repeat", "select", "when"]
+__all__ = [
+    "Var",
+    "array",
+    "count",
+    "divide",
+    "each",
+    "either",
+    "fold",
+    "least",
+    "most",
+    "repeat",
+    "select",
+    "times",
+    "when",
+]
 
 
 def array(values: Any, *shape: int) -> Values:
@@ -35,6 +50,10 @@ def each(function: Callable[..., Value], *args: Values) -> Values:
         return function(*args)
     entries = np.broadcast(*(x if isinstance(x, np.ndarray) else array([x]) for x in args))
     return array((once(*values) for values in entries), *entries.shape)
+
+
+def times(x: Values, factor: Values | None) -> Values:
+    return x if factor is None else each(operator.mul, x, factor)
 
 
 def fold(function: Callable[[Value, Value], Value], values: Values, chains: int = 1) -> Value:

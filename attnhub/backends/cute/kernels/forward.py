@@ -19,8 +19,9 @@ from attnhub.backends.cute.kernels import Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import Var, array, each, repeat, select, when
 from attnhub.backends.cute.kernels.graph import Scope
+from attnhub.backends.cute.kernels.jobs import Delivery
 from attnhub.backends.cute.kernels.pipeline import Stage
-from attnhub.backends.cute.kernels.planner import CLOSES, DONE, OPENS, Item
+from attnhub.backends.cute.kernels.planner import CLOSES, DONE, LOST, OPENS, Item, Step
 from attnhub.backends.cute.kernels.roles import Consumer, Owned, divide_roles
 from attnhub.backends.cute.kernels.rows import FAULTY, VALID, Rows
 from attnhub.backends.cute.kernels.scores import Entries, rows_scope
@@ -96,7 +97,7 @@ def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: 
         (n, *item), its_normal = closed.get(), normal.get()
         with when(step.has(CLOSES)):
             closed.set(array([current.stage.n, *own.item]))
-            normal.set(_close(softmax, at.given(), own, lse, factors, work, c))
+            normal.set(_close(softmax, at.given(), own, step, lse, factors, work, c))
 
         total.set(tiles.finish(out))
         hw.arrive(v.empty)
@@ -104,7 +105,7 @@ def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: 
         # every matmul.
         p.set(each(operator.mul, next_p.get(), (step.flags >> 31) + 1))
         with when(before.get() & (CLOSES | DONE) == CLOSES):
-            me.deliver(Stage(me.shared.own, n), Item(*item), {0: each(operator.mul, total.get(), its_normal)})
+            me.deliver(Stage(me.shared.own, n), Item(*item), {0: (total.get(), its_normal)})
         with when(grew):
             total.set(each(operator.mul, total.get(), rescale))
         before.set(step.flags)
@@ -112,18 +113,20 @@ def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: 
 
 
 def _close(
-    softmax: Softmax, at: Scope, own: Owned, lse: Tokens | None, factors: Factors, work: Work, c: Static
+    softmax: Softmax, at: Scope, own: Owned, step: Step, lse: Tokens | None, factors: Factors, work: Work, c: Static
 ) -> Values:
     """Stores lse, and gives the factor that turns the sum over v into out."""
-    sink = None
+    sink, states = None, own.rows.state
+    if work.table is not None:
+        states = each(select, step.has(LOST), FAULTY, states)
     if c.graphs.sink is not None:
-        sink = each(lambda x, state: select(state == VALID, x, -math.inf), at(c.graphs.sink), own.rows.state)
+        counts = work.roster is None or Delivery.of(own.item.split).later == 0
+        sink = each(lambda x, state: select((state == VALID) & counts, x, -math.inf), at(c.graphs.sink), states)
     normal, row_lse = softmax.finish(sink)
-    poison = each(lambda state: select(state == FAULTY, math.nan, 0.0), own.rows.state)
-    if lse is not None:
-        addresses = each(lse.at, own.item.slot, own.tokens, own.heads)
-        for address, token, x in zip(
-            *(x.ravel() for x in (addresses, own.tokens, each(operator.add, row_lse, poison))), strict=True
-        ):
-            hw.store(address, [x], only_if=(token < work.own_tokens) & (hw.lane() & 3 == 0))
-    return each(hw.fma, normal, 1.0 if factors.kept is None else factors.kept, poison)
+    poison = each(lambda state: select(state == FAULTY, math.nan, 0.0), states)
+    targets = [] if lse is None else [own.in_result(lse, work)]
+    for rows in targets + ([] if work.roster is None else [own.in_part(work.roster.lse)]):
+        for (address, kept), x in zip(rows, each(operator.add, row_lse, poison).ravel(), strict=True):
+            hw.store(address, [x], only_if=kept & (hw.lane() & 3 == 0))
+    share = 1.0 if factors.kept is None else factors.kept
+    return each(hw.fma, normal, share if c.graphs.scales is None else at(c.graphs.scales.out) * share, poison)

@@ -9,6 +9,7 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from attnhub.backends.cute.kernels import Value
 from attnhub.backends.cute.kernels.mlir_private import ptx
+from attnhub.plugin import FP8
 
 HALVES = {"float16": "f16", "bfloat16": "bf16"}
 _LOADS = {"bool": "u8", "int8": "s8", "uint8": "u8", "int16": "s16", "int32": "s32", "int64": "s64"}
@@ -122,6 +123,9 @@ def store_as(address: Value, values: Sequence[Value], dtype: str) -> None:
     """One float, or two that lie side by side."""
     if dtype == "float32" or (dtype in HALVES and len(values) == 2):
         store(address, values if dtype == "float32" else [pack(values[0], values[1], dtype)])
+        return
+    if dtype == FP8:
+        ptx("{ .reg .b16 y; cvt.rn.satfinite.e4m3x2.f32 y, $2, $1; st.global.b16 [$0], y; }", address, *values)
         return
     kind, bits, rounding = (HALVES[dtype], 16, ".rn") if dtype in HALVES else ("f64", 64, "")
     for n, x in enumerate(values):

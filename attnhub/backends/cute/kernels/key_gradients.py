@@ -12,9 +12,9 @@ from attnhub.backends.common import Factors
 from attnhub.backends.cute.arguments import Maps, Planes, Residuals, Work
 from attnhub.backends.cute.kernels import Value, Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.backward import each_item, pull, times
+from attnhub.backends.cute.kernels.backward import each_item, pull
 from attnhub.backends.cute.kernels.exchange import Handover, SharedDq, StepStats
-from attnhub.backends.cute.kernels.flow import Var, array, repeat
+from attnhub.backends.cute.kernels.flow import Var, array, repeat, times
 from attnhub.backends.cute.kernels.planner import CLOSES, Step
 from attnhub.backends.cute.kernels.roles import Consumer, divide_roles
 from attnhub.backends.cute.kernels.scores import Entries, rows_scope
@@ -120,7 +120,7 @@ def _both(
         if dq:
             dq.close(stage)
             me.meet()  # Every group reads all of k for dq, and dk is about to take its place.
-        me.deliver(stage, own.item, {0: times(dk.get(), factors.scale), 1: times(dv.get(), factors.kept)})
+        me.deliver(stage, own.item, {0: (dk.get(), factors.scale), 1: (dv.get(), factors.kept)})
     if dq:
         hw.wait_until_copied_out()
 
@@ -140,7 +140,7 @@ def _dv(me: Consumer, factors: Factors, work: Work, c: Static) -> None:
             step.release(_DOUT)
             again(step.taken.flags & CLOSES == 0)
         me.meet()  # dv takes the place of v, which the other group reads.
-        me.deliver(stage, own.item, {1: times(dv.get(), factors.kept)})
+        me.deliver(stage, own.item, {1: (dv.get(), factors.kept)})
 
 
 def _dk(me: Consumer, factors: Factors, work: Work, c: Static) -> None:
@@ -156,4 +156,4 @@ def _dk(me: Consumer, factors: Factors, work: Work, c: Static) -> None:
             step.release(_Q)
             again(step.taken.flags & CLOSES == 0)
         me.meet()
-        me.deliver(stage, own.item, {0: times(dk.get(), factors.scale)})
+        me.deliver(stage, own.item, {0: (dk.get(), factors.scale)})

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from cutlass import Int32, cute
 
-from attnhub.backends.cute.arguments import Work
-from attnhub.backends.cute.kernels import Value, Values, extremes
+from attnhub.backends.cute.arguments import Roster, Work
+from attnhub.backends.cute.kernels import Value, Values, extremes, jobs, pages
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.extremes import Bounds, Table, over_warp
 from attnhub.backends.cute.kernels.flow import Var, array, count, divide, each, fold, least, most, repeat, select, when
 from attnhub.backends.cute.kernels.graph import Scope
+from attnhub.backends.cute.kernels.jobs import Job
 from attnhub.backends.cute.kernels.pipeline import Cursor, Ring
 from attnhub.backends.cute.kernels.rows import PADDING, Rows, rows_of
 from attnhub.backends.cute.static import GRANULE, SURVEYED, Static
@@ -23,11 +24,12 @@ OPENS, CLOSES = 1, 2  # It is an item's first, or its last.
 PARTIAL, REST = 4, 8  # Some row's range does not cover it, or the rest of the mask is needed.
 DIRTY, OWN_DIRTY = 16, 32  # The walked tiles, or the owned ones, take in unused storage.
 DONE = 64  # It is no step, and there are no more.
+LOST = 128  # It closes an item, and one of the sequence's pages lies outside the pool.
 _FAR = 2**31 - 1
 
 
 class Item(NamedTuple):
-    """A tile's corner, and which split of its walk this is: -1 once there are no more."""
+    """A tile's corner, and which split of its walk this is, or a job's `Delivery`: -1 once there are no more."""
 
     slot: Value
     token: Value
@@ -68,11 +70,12 @@ def plan(ring: Ring, prefetch: Callable[[Item], None], work: Work, c: Static) ->
         hw.store(stage.note, [*map(Int32, item)], 16, only_if=hw.elected())
         hw.arrive(stage.full)
 
-    ticket, items = Var(cute.arch.block_idx()[0]), order.tiles * order.planes
-    with repeat() as again:
-        item = _item(ticket.get(), work, c)
+    ticket, roster = Var(cute.arch.block_idx()[0]), work.roster
+    items = order.tiles * order.planes if roster is None else jobs.number_of_jobs(work, roster) * order.heads
+    with when(roster is None or ticket.get() < items), repeat() as again:
+        item, job = (_item(ticket.get(), work, c), None) if roster is None else _job(ticket.get(), work, roster, c)
         prefetch(item)
-        _plan_item(item, lambda step: send(item, step), work, c)
+        _plan_item(item, job, lambda step: send(item, step), work, c)
         ticket.set(cute.arch.grid_dim()[0] + hw.uniform(hw.take_ticket(work.tickets, hw.lane() == 0)))
         again(ticket.get() < items)
     send(Item(0, work.own_tokens, 0, -1), Step(0, nowhere(work), 0, OPENS | DONE))
@@ -88,14 +91,20 @@ def _item(ticket: Value, work: Work, c: Static) -> Item:
     return Item(slot, (order.tiles - 1 - tile if c.graphs.own_keys else tile) * own.tokens, head * own.fold, split)
 
 
-def _plan_item(item: Item, send: Callable[[Values], None], work: Work, c: Static) -> None:
+def _job(ticket: Value, work: Work, roster: Roster, c: Static) -> tuple[Item, Job]:
+    number, head = divide(ticket, work.order.heads)
+    job, delivery = jobs.take(number, work, roster, c)
+    return Item(job.slot, job.token, head * c.fold, delivery.word), job
+
+
+def _plan_item(item: Item, job: Job | None, send: Callable[[Values], None], work: Work, c: Static) -> None:
     """A step is sent once the next is known, so that the last can say so. An item that sees nothing has one, masked."""
     graphs, own, size = c.graphs, c.own[0], c.walked[0].tokens
     heads = own.fold if any("h" in term.reads for term in graphs.own_terms) else 1
     lanes = array(least(hw.lane() + n, own.tokens * heads - 1) for n in range(0, own.tokens * heads, 32))
     tokens = each(lambda lane: item.token + (lane >> heads.bit_length() - 1), lanes)
     rows = rows_of(work, graphs, item.slot, tokens)
-    run, opening = _range(item, rows, work, c), Int32(OPENS)
+    run, opening = _range(item, job, rows, work, c), Int32(OPENS)
     listed = graphs.rest is not None and not c.config.whole
     if graphs.has_unused:
         unused = each(lambda state, token: (state == PADDING) & (token < work.own_tokens), rows.state, tokens)
@@ -127,17 +136,24 @@ def _plan_item(item: Item, send: Callable[[Values], None], work: Work, c: Static
             last = run.start + divide(most(run.stop - run.start - 1, 0), size)[0] * size
             with count(run.start, run.stop, size) as token:
                 push(run.start + last - token, head, Int32(0 if graphs.rest is None else REST))
-    send([*pending.get()[:3], pending.get()[3] | CLOSES])
+    lost = 0 if job is None or work.table is None else select(pages.any_lost(job, work, work.table, c), LOST, 0)
+    send([*pending.get()[:3], pending.get()[3] | CLOSES | lost])
 
 
-def _range(item: Item, rows: Rows, work: Work, c: Static) -> TileRange:
+def _range(item: Item, job: Job | None, rows: Rows, work: Work, c: Static) -> TileRange:
     alive, order = each(lambda start, stop: start < stop, rows.start, rows.stop), work.order
     start = over_warp(fold(least, each(select, alive, rows.start, _FAR)), least)
     stop = over_warp(fold(most, each(select, alive, rows.stop, 0)), most)
     if c.config.whole:  # Every row of dq must be written, seen or not.
         start, stop = Int32(0), work.other_tokens
-    start, stop = most(start, item.split * order.share), least(stop, (item.split + 1) * order.share)
+    if job is None:
+        start, stop = most(start, item.split * order.share), least(stop, (item.split + 1) * order.share)
     start = select(start < stop, start - divide(start, order.alignment)[1], stop)
+    if job is not None:
+        whole = job.splits * c.config.step
+        share = divide(stop - start + whole - 1, whole)[0] * c.config.step
+        start = least(start + job.split * share, stop)
+        stop = least(start + share, stop)
     return TileRange(start, over_warp(fold(most, rows.start), most), over_warp(fold(least, rows.stop), least), stop)
 
 

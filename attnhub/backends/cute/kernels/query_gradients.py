@@ -8,8 +8,8 @@ from attnhub.backends.common import Factors
 from attnhub.backends.cute.arguments import Maps, Planes, Residuals, Work
 from attnhub.backends.cute.kernels import Value, Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.backward import each_item, pull, times
-from attnhub.backends.cute.kernels.flow import Var, each, repeat, when
+from attnhub.backends.cute.kernels.backward import each_item, pull
+from attnhub.backends.cute.kernels.flow import Var, each, repeat, times, when
 from attnhub.backends.cute.kernels.planner import CLOSES
 from attnhub.backends.cute.kernels.roles import Consumer, divide_roles
 from attnhub.backends.cute.kernels.rows import PADDING
@@ -63,6 +63,6 @@ def query_gradients(maps: Maps, given: Residuals, planes: Planes, factors: Facto
                 summed, more = step(dq.get())
                 dq.set(summed)
                 again(more)
-            me.deliver(stage, own.item, {0: times(dq.get(), factors.scale)})
+            me.deliver(stage, own.item, {0: (dq.get(), factors.scale)})
 
     divide_roles(consume, maps, work, c)

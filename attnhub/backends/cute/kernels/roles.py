@@ -15,7 +15,8 @@ from cutlass import Int32, cute
 from attnhub.backends.cute.arguments import Maps, Tokens, Work
 from attnhub.backends.cute.kernels import Value, Values, tiles, transfers
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.flow import each, when
+from attnhub.backends.cute.kernels.flow import each, select, times, when
+from attnhub.backends.cute.kernels.jobs import Delivery
 from attnhub.backends.cute.kernels.pipeline import CONSUMERS, Cursor, Shared, Stage, Turns
 from attnhub.backends.cute.kernels.planner import Item, Step, plan
 from attnhub.backends.cute.kernels.rows import Rows, rows_of
@@ -31,6 +32,22 @@ class Owned(NamedTuple):
     tokens: Values
     heads: Values
     rows: Rows
+
+    def in_result(self, target: Tokens, work: Work) -> list[tuple[Value, Value]]:
+        """Each row's address, and whether it goes there. The results of each split have slots of their own."""
+        if work.roster is None:
+            return self._rows(target, self.item.split * work.order.slots + self.item.slot, 0, work.own_tokens)
+        job = Delivery.of(self.item.split)
+        return self._rows(target, self.item.slot, 0, select(job.part < 0, self.item.token + job.tokens, 0))
+
+    def in_part(self, target: Tokens) -> list[tuple[Value, Value]]:
+        """Likewise, for a job whose walk is split."""
+        job = Delivery.of(self.item.split)
+        return self._rows(target, job.part, self.item.token, select(job.part < 0, 0, self.item.token + job.tokens))
+
+    def _rows(self, target: Tokens, slot: Value, origin: Value, stop: Value) -> list[tuple[Value, Value]]:
+        addresses = each(lambda token, head: target.at(slot, token - origin, head), self.tokens, self.heads)
+        return [(address, token < stop) for address, token in zip(addresses.ravel(), self.tokens.ravel(), strict=True)]
 
 
 class Consumer:
@@ -63,28 +80,33 @@ class Consumer:
     def meet(self) -> None:
         hw.sync(CONSUMERS, GROUP * self._c.config.groups)
 
-    def deliver(self, stage: Stage, item: Item, results: Mapping[int, Values]) -> None:
-        """Through the item's own stage, in which a warp overwrites only the rows that it alone has read."""
+    def deliver(self, stage: Stage, item: Item, results: Mapping[int, tuple[Values, Values]]) -> None:
+        """Each result's values and their factor, which is applied last so that the products need no registers.
+
+        They go through the item's own stage, in which a warp overwrites only the rows that it alone has read.
+        """
         c, addresses = self._c, transfers.own_addresses(stage, self._c)
-        for n, values in results.items():
+        for n, (values, factor) in results.items():
             if c.direct:
-                self._store(self._maps.results[n], item, values)
+                self._store(self._maps.results[n], item, values, factor)
             else:
-                tiles.write(c.results[n], addresses[n], self.warp, tiles.packed(values, c.dtype))
+                tiles.write(c.results[n], addresses[n], self.warp, tiles.packed(times(values, factor), c.dtype))
         if not c.direct:
             hw.publish()
             hw.arrive(stage.ready)
         elif not c.forward:  # which frees the stage sooner
             hw.arrive(stage.empty)
 
-    def _store(self, target: Tokens, item: Item, values: Values) -> None:
-        dtype, slot = str(self._c.direct), item.split * self._work.order.slots + item.slot
-        own, size = self.owned(item, Rows(0, 0, 0, 0)), ITEM_SIZES[dtype]
-        starts = each(lambda *at: target.at(slot, *at) + (hw.lane() & 3) * 2 * size, own.tokens, own.heads)
-        for row, start, token in zip(values, starts.ravel(), own.tokens.ravel(), strict=True):
-            with when(token < self._work.own_tokens):
-                for n, pair in enumerate(row.reshape(-1, 2)):
-                    hw.store_as(start + 8 * size * n, pair, dtype)
+    def _store(self, target: Tokens, item: Item, values: Values, factor: Values) -> None:
+        own, roster = self.owned(item, Rows(0, 0, 0, 0)), self._work.roster
+        ways = [(str(self._c.direct), own.in_result(target, self._work))]
+        for dtype, rows in ways + ([] if roster is None else [("float32", own.in_part(roster.out))]):
+            size = ITEM_SIZES[dtype]
+            for row, (start, kept) in enumerate(rows):
+                with when(kept):
+                    first = start + (hw.lane() & 3) * 2 * size
+                    for n, pair in enumerate(times(values, factor)[row].reshape(-1, 2)):
+                        hw.store_as(first + 8 * size * n, pair, dtype)
 
 
 def divide_roles(consume: Callable[[Consumer], None], maps: Maps, work: Work, c: Static) -> None:

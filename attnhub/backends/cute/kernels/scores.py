@@ -28,7 +28,7 @@ def rows_scope(own: Owned, work: Work, c: Static) -> Scope:
     at = Scope(
         work.data, graphs, b=own.rows.b, **{graphs.own: own.tokens}, **{} if graphs.own_keys else {"h": own.heads}
     )
-    for root in (graphs.score, graphs.kept):
+    for root in (graphs.score, graphs.kept, graphs.scales and graphs.scales.products):
         at.prepare(root, "sih" if graphs.own_keys else "sj")
     return at
 
@@ -49,6 +49,8 @@ class Entries:
         With them come their slopes by the products, but for the factor `scale`.
         """
         c, graphs, s, slope = self._c, self._c.graphs, products, None
+        if graphs.scales is not None and graphs.scales.products is not expr.ONE:
+            s = each(operator.mul, s, self._at(graphs.scales.products))
         if c.shape != "plain":
             s = each(operator.mul, s, factors.inner)
         if c.shape == "softcap":

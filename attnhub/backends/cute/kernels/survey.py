@@ -9,16 +9,18 @@ from attnhub.backends.cute.kernels import Value, extremes
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.extremes import Table, from_bits, over_warp, to_bits
 from attnhub.backends.cute.kernels.flow import array, divide, least, most, when
+from attnhub.backends.cute.kernels.jobs import distribute
 from attnhub.backends.cute.kernels.rows import scope_of, solve, valid
-from attnhub.backends.cute.static import SURVEYED, Graphs
+from attnhub.backends.cute.static import SURVEYED, Graphs, Static
 
 
-def survey(works: tuple[Work, ...], counts: tuple[Value, ...], c: tuple[tuple[Graphs, ...], int]) -> None:
-    """For each of a pass's kernels. `counts` gives the blocks that its extremes need, and `c` ends with the fold."""
+def survey(works: tuple[Work, ...], counts: tuple[Value, ...], statics: tuple[Static, ...]) -> None:
+    """For each of a pass's kernels. `counts` gives the blocks that its extremes need."""
     hw.follow_last_kernel()
     block = cute.arch.block_idx()[0]
     token = block * SURVEYED + hw.thread()
-    for work, blocks, graphs in zip(works, counts, c[0], strict=True):
+    for work, blocks, c in zip(works, counts, statics, strict=True):
+        graphs = c.graphs
         hw.store(work.tickets, [Int32(0)], only_if=token == 0)
         if work.rows is not None:
             with when((block <= divide(work.own_tokens, SURVEYED)[0]) & (token < work.own_tokens)):
@@ -26,7 +28,10 @@ def survey(works: tuple[Work, ...], counts: tuple[Value, ...], c: tuple[tuple[Gr
                 hw.store(work.rows + Int64(token) * 16, [*map(Int32, rows)])
         if work.extremes is not None:
             with when(block < blocks):
-                _extremes(work, graphs, block, c[1])
+                _extremes(work, graphs, block, c.fold)
+        if work.roster is not None:
+            with when(block == 0):
+                distribute(work, work.roster, c)
 
 
 def _extremes(work: Work, graphs: Graphs, block: Value, fold: int) -> None:

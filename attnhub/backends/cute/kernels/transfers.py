@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate
 
-from cutlass import Int32
+from cutlass import Int32, cute
 
 from attnhub.backends.cute.arguments import Maps, Work
-from attnhub.backends.cute.kernels import Value
+from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import Var, array, count, divide, repeat, select, when
+from attnhub.backends.cute.kernels.pages import locate
 from attnhub.backends.cute.kernels.pipeline import Cursor, Shared, Stage
 from attnhub.backends.cute.kernels.planner import DIRTY, DONE, OPENS, OWN_DIRTY, Item, Step, nowhere
 from attnhub.backends.cute.kernels.rows import scope_of, valid
@@ -31,19 +32,28 @@ def load(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
     planned, landed = Cursor(shared.planned), Cursor(shared.landed)
     own, first, second = (Cursor(ring, writes=True) for ring in (shared.own, *shared.walked))
     late = Var(array(map(Int32, Step(0, nowhere(work), 0, 0))))
+    late_runs = None if work.table is None else Var(array([Int32(-1), Int32(0)]))
 
-    def fill(stage: Stage, at: Item | Step, parts: Sequence[tuple[Tile, Value, Value]], dirty: Value) -> None:
+    def fill(
+        stage: Stage, at: Item | Step, parts: Sequence[tuple[Tile, Value, Value]], dirty: Value, runs: Values = None
+    ) -> None:
         """Unused storage may hold NaN, which a weight of 0 would not hide. So a dirty tile is cleaned first."""
         with_stats = c.stats_bytes * (stage.ring is shared.walked[0] and maps.stats is not None)
         barrier = stage.full if dirty is None else select(dirty, Stage(shared.landed, 0).full, stage.full)
         if stage.ring.note_size:
             hw.store(stage.note, at, only_if=hw.elected())
         hw.arrive(barrier, sum(tile.size for tile, _, _ in parts) + with_stats)
-        with when(hw.elected()):
-            for tile, address, descriptor in parts:
-                for panel, corner in _panels(tile, address, at):
-                    hw.copy_in(panel, descriptor, corner, barrier)
-            if with_stats:
+        for n in range(1 if runs is None else c.config.step // c.run):
+            source = at
+            if runs is not None:
+                page, place = (cute.arch.shuffle_sync(x, n) for x in runs)
+                source = at._replace(slot=page, token=place)
+            with when(hw.elected()):
+                for tile, address, descriptor in parts:
+                    for panel, corner in _panels(tile, address + n * c.run * tile.row_bytes, source):
+                        hw.copy_in(panel, descriptor, corner, barrier)
+        if with_stats:
+            with when(hw.elected()):
                 corner = [at.token * c.fold, Int32(0), divide(at.head, c.fold)[0], at.slot]
                 hw.copy_in(stats_address(shared, stage, c), maps.stats, corner, barrier)
         if dirty is not None:
@@ -58,16 +68,25 @@ def load(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
     with repeat() as again:
         note = planned.take()
         step, item = Step(*hw.load(note.note, Int32, 4)), Item(*hw.load(note.note, Int32, 4, 16))
+        runs = None if work.table is None else locate(step.slot, step.token, work, work.table, c)
         with when(step.has(OPENS)):
             stage = own.take()
             parts = list(zip(c.own, own_addresses(stage, c), maps.own, strict=True))
             fill(stage, item, parts, dirty(step, OWN_DIRTY, not c.forward))
         with when(c.forward or step.flags & DONE == 0):
             stage = first.take()
-            fill(stage, step, [(c.walked[0], stage.data, maps.walked[0])], dirty(step, DIRTY, not c.forward))
+            fill(stage, step, [(c.walked[0], stage.data, maps.walked[0])], dirty(step, DIRTY, not c.forward), runs)
             stage, at = second.take(), Step(*late.get()) if c.forward else step
-            fill(stage, at, [(c.walked[1], stage.data, maps.walked[1])], dirty(at, DIRTY, True))
+            fill(
+                stage,
+                at,
+                [(c.walked[1], stage.data, maps.walked[1])],
+                dirty(at, DIRTY, True),
+                late_runs and late_runs.get(),
+            )
         late.set(array(step))
+        if late_runs is not None:
+            late_runs.set(runs)
         hw.arrive(note.empty)
         again(step.flags & DONE == 0)
 

@@ -82,7 +82,7 @@ def _attend(
                 keep = spot.keep if c.walk.hooks.starts_at_zero else spot.keep & (keys >= first_key)
                 spot = pages.locate(x.table, own.at.slot, own.at.head, keys, keep, c.page_shift)
             k_tile, v_tile = tiles.load(x.k, spot, c.d), tiles.load(x.v, spot, c.d_v)
-            products = tiles.pair_products(q_tile, tiles.like(k_tile, q_tile), c.precision)
+            products = tiles.pair_products(q_tile, tiles.like(k_tile, q_tile, False), c.precision)
             if c.walk.hooks.has_scales:
                 products *= inner[:, None]
             pairs = Pairs(data, own.rows, own.index, step.index, step.first)
@@ -92,7 +92,7 @@ def _attend(
             else:
                 state, p, rescale = softmax.absorb(state, s, factors.to_log2, c.natural)
             total = tiles.rescale(total, rescale)
-            total = tiles.accumulate(total, drop(p, pairs, c), tiles.like(v_tile, q_tile), c.precision)
+            total = tiles.accumulate(total, drop(p, pairs, c), tiles.like(v_tile, q_tile, c.ptx), c.precision)
 
     alive = own.rows.start < own.rows.stop
     state = Softmax(tl.where(alive, state.row_max, float("-inf")), tl.where(alive, state.row_sum, 0.0))

@@ -1,8 +1,4 @@
-"""Shares the forward pass's work out by the sequences' actual lengths, for caches.
-
-A job is one split of the walk of one tile of queries, and takes a block for each key head. No tile spans sequences. A
-walk that is split leaves a part for each of its jobs, which `merge` joins.
-"""
+"""Cuts the forward pass into `Jobs`, each of which takes a block for every key head, and merges their parts."""
 
 from typing import NamedTuple
 
@@ -79,10 +75,7 @@ def _extent(data: Data, sequences: Block, b: Block, owned: Block, walk: tl.const
 
 @triton.jit
 def distribute(data: Data, roster: Roster, wanted: Block, shortest: Block, walk: tl.constexpr) -> None:
-    """One block. Walks are cut to the mean length of `wanted` jobs, or else to `shortest` steps.
-
-    That adds at most `wanted` jobs to the tiles, and makes at most twice as many parts.
-    """
+    """One block fills in the shares."""
     sequences, total, owned = roster.sequences, tl.full((), 0, tl.int64), 0
     for chunk in range(0, sequences, _AT_ONCE):
         share, tiles, steps = _extent(data, sequences, chunk + tl.arange(0, _AT_ONCE), owned, walk)

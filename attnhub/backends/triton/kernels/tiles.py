@@ -69,7 +69,7 @@ def addresses(array: Tokens, spot: Spot) -> Block:
 def _part(array: Tokens, spot: Spot, width: tl.constexpr, n: tl.constexpr) -> tuple[Block, Block]:
     column = width.starts[n] + tl.arange(0, width.parts[n])
     near = array.base + _step(array, spot.origin) + _step(array, spot.near)
-    along = column * array[4] if len(array) > 4 else column  # type: ignore[misc]
+    along = column * array[4] if len(array) > 4 else column
     pointers = near[:, None] + along[None, :] + _step(array, spot.far)[:, None]
     if width.starts[n] + width.parts[n] > width.size:
         return pointers, spot.keep[:, None] & (column < width.size)[None, :]
@@ -111,8 +111,18 @@ def cast(tile: Tile, dtype: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def like(tile: Tile, other: Tile) -> Tile:
-    return [part.to(other[0].dtype) for part in tile]
+def like(tile: Tile, other: Tile, pinned: tl.constexpr) -> Tile:
+    """Widens an fp8 tile. Triton's own way to bfloat16 takes an instruction that runs at an eighth of the full rate.
+
+    Unless it is `pinned`, Triton moves the widening past the change of layout, which transposes byte by byte.
+    """
+    if tile[0].dtype != other[0].dtype:
+        tile = [part.to(tl.float16) for part in tile]
+        if other[0].dtype == tl.bfloat16:
+            tile = cast(tile, tl.bfloat16)
+        if pinned:
+            tile = [tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 2) for x in tile]
+    return tile
 
 
 @triton.jit
