@@ -52,6 +52,25 @@ def test_explain_reads_every_option(run, framework):
     assert "portable" in forward and "(estimate)" in forward
 
 
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+@pytest.mark.parametrize(
+    ("options", "features"),
+    [
+        (
+            "--page-size 8 --packed --causal --dtype bfloat16 --cache-dtype float8_e4m3fn",
+            {"paged", "fp8_cache", "scales"},
+        ),
+        ("--dtype float8_e4m3fn", {"float8_e4m3fn", "scales"}),
+    ],
+)
+def test_explain_takes_pages_and_fp8(run, framework, options, features):
+    assert features <= set(run(f"explain {CALL} --sk 20 {options} --framework {framework}").replace(",", "").split())
+
+
+def test_tune_takes_a_paged_fp8_cache(run):
+    assert "(tuned on this machine)" in run(f"tune {CALL} --page-size 5 --dtype float16 --cache-dtype float8_e4m3fn")
+
+
 def test_explain_takes_no_memory_for_a_huge_call(run):
     assert "sq=500000000" in run("explain --cpu --sq 500000000 --hq 64 --d 128")
 
@@ -81,6 +100,8 @@ def test_tune_then_explain_then_cache(run, tmp_path, monkeypatch):
         ("explain --sq 0 --hq 1 --d 8", "--sq: must be positive"),
         (f"explain {CALL} --hk 3", "does not divide"),
         (f"explain {CALL} --sk 20 --causal", "align="),
+        (f"explain {CALL} --cache-dtype float8_e4m3fn", "16-bit q"),
+        (f"explain {CALL} --sk 100000000 --page-size 1", "200000000 pages"),
         (f"explain {CALL} --softcap nan", "softcap"),
         (f"explain {CALL} --packed --b 99999999999999999999", "too large"),
         (f"tune {CALL} --backend absent", "There is no backend 'absent'"),

@@ -8,7 +8,7 @@ import torch
 from attnhub import SpecError, UnsupportedError
 from attnhub.integrations.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, step
 
-HQ, HK, D, SLOTS = 4, 2, 8, 12
+HQ, HK, D, SLOTS, FP8 = 4, 2, 8, 12, torch.float8_e4m3fn
 SLOPES, SINKS = torch.tensor([0.5, 0.25, 0.1, 0.05]), torch.tensor([1.0, -1.0, 0.0, 2.0])
 OPTIONS = [
     {},
@@ -174,11 +174,71 @@ def test_cache_is_only_read_without_new_keys(used, rows):
     torch.testing.assert_close(flash_attn_with_kvcache(q, k, v, cache_seqlens=used, causal=True), torch.stack(expected))
 
 
-def test_decoding_step_compiles_to_one_graph():
+TABLE = ints([4, 0, 7, 2], [1, 6, 3, 5])  # of pages with three slots
+
+
+def as_pool(cache):
+    return cache.reshape(8, 3, HK, D)[TABLE.flatten().argsort()]
+
+
+def as_rows(pool):
+    return pool[TABLE].flatten(1, 2)
+
+
+@pytest.mark.parametrize(("name", "rows"), [("block_table", None), ("page_table", ints(1, 0))])
+@pytest.mark.parametrize(("used", "new"), [(ints(5, 0), 3), (ints(5, 9), 0), (7, 1), (None, 0)])
+def test_paged_cache_is_the_dense_one(name, rows, used, new):
+    q, k, v = (x.detach() for x in inputs((2, new or 2), (2, new)))
+    caches, angles = [randn(2, SLOTS, HK, D, seed=n) for n in (5, 6)], randn(SLOTS, 3)
+    pools, more = [*map(as_pool, caches)], (k, v, angles.cos(), angles.sin()) if new else ()
+    options = {"cache_seqlens": used, "cache_batch_idx": rows, "window_size": (4, 0), "return_softmax_lse": True}
+    actual = flash_attn_with_kvcache(q, *pools, *more, **options, **{name: TABLE})
+    torch.testing.assert_close(actual, flash_attn_with_kvcache(q, *caches, *more, **options))
+    torch.testing.assert_close([*map(as_rows, pools)], caches)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"block_table": TABLE, "cu_seqlens_k": ints(0, 7, 18)}, {"page_table": TABLE, "seqused_k": ints(7, 11)}]
+)
+def test_packed_queries_read_a_paged_cache(keys):
+    q, k, v = (x.detach() for x in inputs((5,), (2, SLOTS)))
+    expected = [documented(x, k[n, :sk], v[n, :sk], causal=True)[0] for n, x, sk in ((0, q[:4], 7), (1, q[4:], 11))]
+    actual = flash_attn_varlen_func(q, as_pool(k), as_pool(v), ints(0, 4, 5), causal=True, **keys)
+    torch.testing.assert_close(actual, torch.cat(expected))
+
+
+def test_descales_multiply_fp8_inputs():
+    q, k, v = (x.detach().to(FP8) for x in inputs((2, 2), (2, SLOTS)))
+    descales = {f"{name}_descale": randn(2, HK, seed=n).float().exp() for n, name in enumerate("qkv")}
+    wide = [
+        x.double() * descale.repeat_interleave(x.shape[2] // HK, 1)[:, None, :, None]
+        for x, descale in zip((q, k, v), descales.values(), strict=True)
+    ]
+    expected = torch.stack([documented(*sequence)[0] for sequence in zip(*wide, strict=True)]).bfloat16()
+    pools = [as_pool(torch.cat([x[:, :-2], torch.zeros_like(x[:, -2:])], 1)) for x in (k, v)]
+    packed = [x.flatten(0, 1) for x in (q, k, v)]
+    for actual in (
+        flash_attn_func(q, k, v, **descales),
+        flash_attn_varlen_func(*packed, ints(0, 2, 4), ints(0, 12, 24), **descales).view(q.shape),
+        flash_attn_with_kvcache(q, k, v, **descales),
+        flash_attn_with_kvcache(q, *pools, k[:, -2:], v[:, -2:], cache_seqlens=10, page_table=TABLE, **descales),
+    ):
+        torch.testing.assert_close(actual, expected)
+
+
+def test_rotary_saturates_in_an_fp8_cache():
+    q, k, turn = torch.zeros(1, 1, HQ, D).bfloat16(), torch.full((1, 1, HK, D), 448.0).to(FP8), torch.full((2, 4), 0.7)
+    keys, values = torch.zeros(2, 1, 2, HK, D, dtype=FP8)
+    assert (flash_attn_with_kvcache(q, keys, values, k, k, turn, turn, 0) == 448).all()
+    assert keys[0, 0].tolist() == [[0, 448] * 4] * HK
+
+
+@pytest.mark.parametrize("table", [None, ints([0], [1])])
+def test_decoding_step_compiles_to_one_graph(table):
     (q, k, v), angles, found = inputs((2, 1), (2, 1)), randn(SLOTS, 2), []
     for step_with in (flash_attn_with_kvcache, torch.compile(flash_attn_with_kvcache, backend="eager", fullgraph=True)):
         caches = randn(2, SLOTS, HK, D), randn(2, SLOTS, HK, D, seed=1)
-        found.append((step_with(q, *caches, k, v, angles, angles, ints(3, 7), causal=True), caches))
+        found.append((step_with(q, *caches, k, v, angles, angles, ints(3, 7), causal=True, block_table=table), caches))
     torch.testing.assert_close(*found)
 
 
@@ -186,6 +246,8 @@ BAD_INDICES = [
     ({"cache_seqlens": ints(3, 11)}, r"\[0, 10\], to leave the new tokens room.*got 11"),
     ({"cache_seqlens": ints(3, -1)}, "cache_seqlens must lie.*got -1"),
     ({"cache_batch_idx": ints(0, 2)}, "cache_batch_idx"),
+    ({"cache_batch_idx": ints(0, -1)}, "cache_batch_idx"),
+    ({"block_table": ints([0], [-1])}, r"page must lie in \[0, 1\], got -1"),
     ({"cache_leftpad": ints(0, 4)}, "cache_leftpad"),
     (
         {"rotary_cos": torch.ones(4, 2), "rotary_sin": torch.zeros(4, 2), "cache_seqlens": ints(2, 3)},
@@ -201,6 +263,10 @@ BAD_INDICES = [
         ({"cache_seqlens": None}, "cache_seqlens"),
         ({"cache_seqlens": ints(3)}, r"\[b\] = \[2\]"),
         ({"cache_seqlens": torch.ones(2)}, "int32"),
+        ({"block_table": ints([0])}, "table has 1 rows"),
+        ({"block_table": [[0], [1]]}, "table must be a tensor"),
+        ({"block_table": torch.ones(2, 1)}, "int32"),
+        ({"block_table": TABLE, "page_table": TABLE}, "two names"),
         ({"v": None}, "all of k, v"),
         ({"v": randn(2, 1, HK, D)}, r"v is .*\[2, 1, 2, 8\]"),
         ({"rotary_cos": torch.ones(SLOTS, 2)}, "rotary_sin"),
@@ -226,9 +292,7 @@ def test_where_indices_are_not_read_a_bad_one_writes_nothing_and_gives_a_bad_len
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("block_table", "paged"),
-        ("page_table", "paged"),
-        ("k_descale", "fp8"),
+        ("scales", "q_descale"),
         ("qv", "second query"),
         ("mask_mod", "custom"),
     ],
@@ -251,5 +315,9 @@ def test_weights_and_what_is_no_tensor_are_refused():
     q, k, v = inputs((1, 2), (1, 2))
     with pytest.raises(UnsupportedError, match="return_lse"):
         flash_attn_func(q, k, v, 0.1, return_attn_probs=True)
+    with pytest.raises(UnsupportedError, match="cache_leftpad"):
+        flash_attn_with_kvcache(q, k, v, cache_leftpad=ints(0), block_table=ints([0]))
+    with pytest.raises(SpecError, match="seqused_k"):
+        flash_attn_varlen_func(q[0], k, v, ints(0, 2), page_table=ints([0]))
     with pytest.raises(SpecError, match=r"cu_seqlens must be a torch tensor.*list"):
         flash_attn_varlen_func(q[0], k[0], v[0], [0, 2], [0, 2])

@@ -43,6 +43,7 @@ def _torch_calls(device: str) -> Calls:
     layer.slopes = slopes
     lazy = flex.create_block_mask(same_document, None, None, 16, 16)
     listed = torch.nn.attention.flex_attention.create_block_mask(same_document, None, None, 16, 16, device)
+    table = torch.arange(len(q), device=device)[:, None]
     attend, cached = sdpa.scaled_dot_product_attention, flash_attn.flash_attn_with_kvcache
     return {
         ("scaled_dot_product_attention", "causal"): lambda: attend(q, q, q, is_causal=True),
@@ -64,6 +65,7 @@ def _torch_calls(device: str) -> Calls:
             tokens, tokens, tokens, offsets, offsets, 4, 4, causal=True
         ),
         ("flash_attn_with_kvcache", "reading"): lambda: cached(one, q, q, cache_seqlens=used, causal=True),
+        ("flash_attn_with_kvcache", "reading pages"): lambda: cached(one, q, q, cache_seqlens=used, block_table=table),
         ("flash_attn_with_kvcache", "appending"): lambda: cached(one, q, q, one, one, cache_seqlens=used, causal=True),
         ("flash_attn_with_kvcache", "appending, rotary"): lambda: cached(one, q, q, one, one, angles, angles, used),
     }

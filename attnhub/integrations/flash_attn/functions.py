@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attnhub import Spec, SpecError, UnsupportedError, attention
-from attnhub.integrations.flash_attn.options import Window, check_others, translate
+from attnhub.integrations.flash_attn.options import Window, check_others, either_table, translate
+from attnhub.spec import arguments
 
 
 def flash_attn_func(
@@ -25,6 +27,9 @@ def flash_attn_func(
     *,
     attention_chunk: int = 0,
     learnable_sink: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     return_lse: bool = False,
     **others: Any,
 ) -> Any:
@@ -33,7 +38,8 @@ def flash_attn_func(
         check_others("flash_attn_func", others)
     left, right = window_size
     settings = (softmax_scale, causal, left, right, attention_chunk, softcap, dropout_p, deterministic)
-    return _run(translate(settings, (alibi_slopes, learnable_sink)), q, k, v, return_attn_probs, return_lse)
+    spec = translate(settings, (alibi_slopes, learnable_sink, q_descale, k_descale, v_descale))
+    return _run(spec, q, k, v, return_attn_probs, return_lse)
 
 
 def flash_attn_varlen_func(
@@ -41,7 +47,7 @@ def flash_attn_varlen_func(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
     dropout_p: float = 0.0,
@@ -54,25 +60,31 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
     *,
+    page_table: Tensor | None = None,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     attention_chunk: int = 0,
     learnable_sink: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     return_lse: bool = False,
     **others: Any,
 ) -> Any:
-    """q is `[total, hq, d]`. The two maximum lengths are not needed."""
-    if others or block_table is not None:
-        check_others("flash_attn_varlen_func", others | {"block_table": block_table})
-    if cu_seqlens_q is None or cu_seqlens_k is None:
-        raise SpecError("flash_attn_varlen_func needs both cu_seqlens_q and cu_seqlens_k.")
-    if seqused_q is not None and seqused_k is None:  # A layout's `lengths` would cut the keys too.
-        seqused_k = cu_seqlens_k.diff()
+    """q is `[total, hq, d]`. Given a table, k and v are `[pages, page_size, hk, d]`. No maximum length is needed."""
+    if others:
+        check_others("flash_attn_varlen_func", others)
+    table = either_table(block_table, page_table)
+    if cu_seqlens_q is None or (cu_seqlens_k is None and (table is None or seqused_k is None)):
+        raise SpecError("flash_attn_varlen_func needs cu_seqlens_q, and cu_seqlens_k or a page table with seqused_k.")
+    if seqused_k is None and (table is not None or seqused_q is not None):  # A layout's `lengths` would cut keys too.
+        seqused_k = torch.diff(arguments.array("cu_seqlens_k", cu_seqlens_k))
     # Where queries and keys are known to share their offsets, short sequences can share tiles.
     own_offsets = None if cu_seqlens_k is cu_seqlens_q and q.shape[0] == k.shape[0] else cu_seqlens_k
     left, right = window_size
     settings = (softmax_scale, causal, left, right, attention_chunk, softcap, dropout_p, deterministic)
-    spec = translate(settings, (alibi_slopes, learnable_sink, seqused_k, seqused_q, cu_seqlens_q, own_offsets))
+    layout = (table, seqused_k, seqused_q, cu_seqlens_q, own_offsets)
+    spec = translate(settings, (alibi_slopes, learnable_sink, q_descale, k_descale, v_descale, *layout))
     return _run(spec, q, k, v, return_attn_probs, return_lse)
 
 

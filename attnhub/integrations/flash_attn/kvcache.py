@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnhub import SpecError, attention
-from attnhub.integrations.flash_attn.options import Window, check_others, side, translate
-from attnhub.integrations.flash_attn.step import Step
+from attnhub import SpecError, UnsupportedError, attention
+from attnhub.integrations.flash_attn.options import Window, check_others, either_table, side, translate
+from attnhub.integrations.flash_attn.step import Step, capacity
+from attnhub.spec.arguments import FP8_LARGEST
 from attnhub.spec.record import brief
 
 
@@ -34,42 +35,55 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
     *,
+    page_table: Tensor | None = None,
     attention_chunk: int = 0,
     learnable_sink: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     **others: Any,
 ) -> Any:
-    """The caches are `[rows, slots, hk, d]`. k and v, if given, are written into them from slot `cache_seqlens` on."""
-    if others or block_table is not None:
-        check_others("flash_attn_with_kvcache", others | {"block_table": block_table})
+    """k and v, if given, are written into the caches from slot `cache_seqlens` on.
+
+    The caches are `[rows, slots, hk, d]`, or with a table `[pages, page_size, hk, d]`.
+    """
+    if others:
+        check_others("flash_attn_with_kvcache", others)
+    table = either_table(block_table, page_table)
+    arrays = (alibi_slopes, learnable_sink, q_descale, k_descale, v_descale)
     left, right = window_size
     settings = (softmax_scale, causal, left, right, attention_chunk, softcap, 0.0, False)
     only_reads = k is None and v is None and rotary_cos is None and rotary_sin is None
-    in_order = cache_batch_idx is None and cache_leftpad is None and k_cache.shape[0] == q.shape[0]
-    if only_reads and in_order and (cache_seqlens is None or isinstance(cache_seqlens, Tensor)):
-        spec = translate(settings, (alibi_slopes, learnable_sink, cache_seqlens))
+    in_order = (
+        cache_batch_idx is None and cache_leftpad is None and _has_rows_for(q, k_cache if table is None else table)
+    )
+    if only_reads and in_order and (isinstance(cache_seqlens, Tensor) or (cache_seqlens is None and table is None)):
+        spec = translate(settings, (*arrays, table, cache_seqlens))
         return attention(spec, q, k_cache, v_cache, return_lse=return_softmax_lse)
 
-    translate(settings, (alibi_slopes, learnable_sink))  # A wrong option raises before the cache changes.
-    _check_shapes(q, k_cache, v_cache, cache_batch_idx)
+    translate(settings, arrays)  # A wrong option raises before the cache changes.
+    _check_shapes(q, k_cache, v_cache, table, cache_batch_idx)
+    if table is not None and cache_leftpad is not None:
+        raise UnsupportedError("flash_attn_with_kvcache cannot take cache_leftpad together with a page table.")
     new = None if only_reads else _new_tokens(q, (k_cache, v_cache), k, v, cache_seqlens)
     tables = None if rotary_cos is None and rotary_sin is None else _rotary_tables(q, rotary_cos, rotary_sin)
     count = 0 if new is None else new[0].shape[1]
     advancing = causal or attention_chunk or side(left) is not None or side(right) is not None
     q_count = q.shape[1] if advancing else 1  # Without a mask, every query stands at the first new position.
-    most = k_cache.shape[1] - count
+    most = capacity(k_cache, table) - count
     most = most if tables is None else min(most, len(tables[0]) - max(count, q_count))
     with torch.no_grad():  # as in FlashAttention: a cache must not keep every step's graph
-        step = Step(q, (k_cache, v_cache), cache_seqlens, most, cache_batch_idx, cache_leftpad)
+        step = Step(q, (k_cache, v_cache), table, cache_seqlens, most, cache_batch_idx, cache_leftpad)
         if new is not None:
             k, v = new
             at = step.positions(count if tables is None else max(count, q_count))
             if tables is not None:
-                cos, sin = (table[at[..., None]] for table in tables)
+                cos, sin = (angles[at[..., None]] for angles in tables)
                 q = _rotate(q, cos[:, :q_count], sin[:, :q_count], rotary_interleaved)
                 k, at = _rotate(k, cos[:, :count], sin[:, :count], rotary_interleaved), at[:, :count]
             step.append(at, k, v)
         keys, values, layout = step.contents()
-        spec = translate(settings, (alibi_slopes, learnable_sink, *layout))
+        spec = translate(settings, (*arrays, *layout))
         if cache_leftpad is None:
             return attention(spec, q, keys, values, return_lse=return_softmax_lse)
         out, lse = attention(spec, q.flatten(0, 1), keys, values, return_lse=True)
@@ -77,12 +91,21 @@ def flash_attn_with_kvcache(
         return (out, lse.contiguous()) if return_softmax_lse else out
 
 
-def _check_shapes(q: Tensor, keys: Tensor, values: Tensor, rows: Tensor | None) -> None:
-    if q.ndim != 4 or keys.ndim != 4 or keys.shape[:-1] != values.shape[:-1] or (rows is None and len(keys) < len(q)):
+def _has_rows_for(q: Tensor, rows: object) -> bool:
+    return isinstance(rows, Tensor) and rows.shape[:1] == q.shape[:1]
+
+
+def _check_shapes(q: Tensor, keys: Tensor, values: Tensor, table: Tensor | None, rows: Tensor | None) -> None:
+    if table is not None and not (isinstance(table, Tensor) and table.ndim == 2 and table.device == q.device):
+        raise SpecError(f"The page table must be a tensor `[rows, pages a row]` on {q.device}, got {brief(table)}.")
+    if q.ndim != 4 or keys.ndim != 4 or keys.shape[:-1] != values.shape[:-1]:
         raise SpecError(
             f"q is {list(q.shape)}, k_cache is {list(keys.shape)} and v_cache is {list(values.shape)}. Use "
-            "[b, sq, hq, d] and [rows, slots, hk, d], with a row for each sequence."
+            "[b, sq, hq, d], and [rows, slots, hk, d] or [pages, page_size, hk, d]."
         )
+    name, count = ("k_cache", len(keys)) if table is None else ("The page table", len(table))
+    if rows is None and count < len(q):
+        raise SpecError(f"{name} has {count} rows, and needs one for each of q's {len(q)} sequences.")
 
 
 def _new_tokens(
@@ -106,11 +129,15 @@ def _rotary_tables(q: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[T
             f"rotary_cos and rotary_sin are {brief(cos)} and {brief(sin)}. Both must be [positions, n], with n at "
             f"most half of the head size, {q.shape[3]}."
         )
+    if torch.float8_e4m3fn in (cos.dtype, sin.dtype):
+        raise SpecError("rotary_cos and rotary_sin must have 16 bits or more, also beside an fp8 cache.")
     return cos, sin
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Turns the first n pairs of each head: neighbours, or entries n apart."""
+    if x.dtype is torch.float8_e4m3fn:  # A turned pair may pass the largest value, which a cast would make NaN.
+        return _rotate(x.float(), cos, sin, interleaved).clamp(-FP8_LARGEST, FP8_LARGEST).to(x.dtype)
     n = cos.shape[-1]
     first, second = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if interleaved else (slice(0, n), slice(n, 2 * n))
     wide = x.to(torch.promote_types(x.dtype, torch.float32))

@@ -7,18 +7,18 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from attnhub import Dense, Dropout, Packed, Spec, UnsupportedError, masks, scores
+from attnhub import Dense, Dropout, Packed, Paged, Scales, Spec, SpecError, UnsupportedError, masks, scores
 from attnhub.integrations.parts import both, window
 from attnhub.integrations.templates import templated
 from attnhub.spec import arguments
+from attnhub.spec.layouts import Layout
 
 Window: TypeAlias = tuple[int | None, int | None]
 
 # They set up FlashAttention's kernels, and change no result.
 _HINTS = {"num_splits", "pack_gqa", "sm_margin", "scheduler_metadata", "config"}
 _LACKING = {
-    "paged caches": ("block_table", "page_table"),
-    "fp8 scales": ("q_descale", "k_descale", "v_descale", "scales"),
+    "use for FlashAttention-4's scale objects: pass q_descale, k_descale and v_descale": ("scales",),
     "second query for the values": ("qv",),
     "way to run CuTe functions: write them for attnhub.masks.custom or attnhub.scores.custom": (
         *("score_mod", "score_mod_bwd", "mask_mod", "aux_tensors", "aux_scalars"),
@@ -26,7 +26,7 @@ _LACKING = {
     "use for FlashAttention's index lists: see attnhub.masks.blocks and attnhub.masks.selected": (
         *("block_sparse_tensors", "block_sparse_tensors_bwd", "gather_kv_indices"),
     ),
-    "drop-in for packed queries or separate rotary positions beside a cache": (
+    "drop-in that appends packed tokens or takes separate rotary positions. flash_attn_varlen_func reads a cache": (
         *("cu_seqlens_q", "cu_seqlens_k_new", "max_seqlen_q", "rotary_seqlens"),
     ),
 }
@@ -41,6 +41,12 @@ def check_others(function: str, others: dict[str, Any]) -> None:
             raise UnsupportedError(f"{function} cannot take {name}. attnhub has no {_REASONS[name]}.")
 
 
+def either_table(block_table: Tensor | None, page_table: Tensor | None) -> Tensor | None:
+    if block_table is not None and page_table is not None:
+        raise SpecError("block_table and page_table are two names for one argument. Give one of them.")
+    return page_table if block_table is None else block_table
+
+
 @templated(torch.compiler.is_compiling)
 def translate(
     scale: float | None,
@@ -53,20 +59,32 @@ def translate(
     deterministic: bool,
     slopes: Tensor | None,
     sinks: Tensor | None,
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    table: Tensor | None = None,
     kv_lengths: Tensor | None = None,
     lengths: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
 ) -> Spec:
-    dense = "bshd" if kv_lengths is None else Dense(kv_lengths=kv_lengths)
+    layout: Layout = "bshd"
+    if table is not None:
+        layout = Paged(table, kv_lengths, cu_seqlens, lengths)
+    elif cu_seqlens is not None:
+        layout = Packed(cu_seqlens, cu_seqlens_k, lengths, kv_lengths)
+    elif kv_lengths is not None:
+        layout = Dense(kv_lengths=kv_lengths)
+    unscaled = q_descale is None and k_descale is None and v_descale is None
     return Spec(
-        layout=dense if cu_seqlens is None else Packed(cu_seqlens, cu_seqlens_k, lengths, kv_lengths),
+        layout=layout,
         mask=both(window(side(left), 0 if causal else side(right)), masks.chunks(chunk) if chunk else None),
         align="end",
         scale=scale,
         softcap=None if softcap is None else max(arguments.finite("softcap", softcap), 0.0),
         sinks=sinks,
         score=None if slopes is None else scores.alibi(slopes),
+        scales=None if unscaled else Scales(q=q_descale, k=k_descale, v=v_descale),
         dropout=Dropout(rate),
         deterministic=bool(deterministic),
     )
