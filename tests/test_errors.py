@@ -49,7 +49,7 @@ def chain(mask, count):
 # The message holds these words in this order, with anything at each "...".
 MISTAKES = {
     # building a Spec or a layout
-    "layout ... 'bshd', 'bhsd', a Dense or a Packed, got 'sbhd'": lambda: Spec(layout="sbhd"),
+    "layout ... 'bshd', 'bhsd', a Dense, a Packed or a Paged, got 'sbhd'": lambda: Spec(layout="sbhd"),
     "mask ... masks.causal(), got 'causal'": lambda: Spec(mask="causal"),
     "mask ... attnhub.masks ... got array[4, 4]": lambda: Spec(mask=torch.ones(4, 4)),
     "mask ... masks.causal(), got <function causal": lambda: Spec(mask=masks.causal),

@@ -10,7 +10,7 @@ from dispatch_toys import Toy, install, qkv  # noqa: F401
 pytest.importorskip("triton")
 
 import attnhub
-from attnhub import Dense, Dropout, Packed, Spec, SpecError, UnsupportedError, masks, scores
+from attnhub import Dense, Dropout, Packed, Paged, Scales, Spec, SpecError, UnsupportedError, masks, scores
 from attnhub.backends import common
 from attnhub.backends.cute import configs as cute_configs
 from attnhub.backends.cute import launcher as cute_launcher
@@ -121,6 +121,10 @@ def test_both_passes_launch_what_a_fresh_binding_would(backend, name, launches, 
         out.backward(torch.empty_like(out))
         return launches.copy()
 
+    reuses_bindings(step, bindings)
+
+
+def reuses_bindings(step, bindings):
     draw = random.Random(0)
     sizes = [(draw.choice((23, 23, 24)), n) for n in draw.sample(range(450, 560), 60)]
     reused = {}
@@ -132,6 +136,31 @@ def test_both_passes_launch_what_a_fresh_binding_would(backend, name, launches, 
     for one, found in reused.items():
         torch_eager.forget()
         assert found == step(one)
+
+
+def pools(dtype=torch.bfloat16):
+    return [meta(5000, 16, 2, 16, dtype=dtype)] * 2
+
+
+INFERENCE_STREAMS = {
+    "table": lambda b, n: (Spec(layout=Paged(ints(b, n), ints(b))), dense(b, 1, 1)[0], *pools()),
+    "mixed batch": lambda b, n: (
+        Spec(layout=Paged(ints(b, 40), ints(b), ints(b + 1)), mask=CAUSAL, scales=Scales(k=meta(b, 2), v=1 / n)),
+        meta(n, 4, 16),
+        *pools(torch.float8_e4m3fn),
+    ),
+    "scales": lambda b, n: (Spec(scales=Scales(q=n / 7, k=-1 / n, v=n / 3, out=n - 500.5)), *dense(2, 300, 300)),
+}
+
+
+@pytest.mark.parametrize("name", INFERENCE_STREAMS)
+def test_inference_launches_what_a_fresh_binding_would(name, launches, bindings):
+    def step(sizes):
+        launches.clear()
+        attnhub.attention(*INFERENCE_STREAMS[name](*sizes), backend="triton")
+        return launches.copy()
+
+    reuses_bindings(step, bindings)
 
 
 def test_decoding_in_the_interpreter_gives_the_right_results(monkeypatch, bindings):

@@ -31,7 +31,7 @@ def full_spec(array):
 
 def test_defaults():
     unset = dict.fromkeys(["mask", "align", "q_offset", "kv_offset", "scale", "softcap", "sinks", "out_dtype"])
-    unset |= dict.fromkeys(["score", "bias", "dropout"])
+    unset |= dict.fromkeys(["score", "scales", "bias", "dropout"])
     assert Spec().fields() == unset | {"layout": "bshd", "deterministic": False}
 
 

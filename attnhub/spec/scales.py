@@ -34,7 +34,10 @@ class Scales(Record):
 
 
 def _checked(name: str, value: float | Array | None) -> float | Array | None:
-    return value if value is None or is_array(value) else arguments.finite(f"scales.{name}", value)
+    """Dynamo cannot ask a symbolic number whether it is an array."""
+    if value is None or (not isinstance(value, (int, float)) and is_array(value)):
+        return value
+    return arguments.finite(f"scales.{name}", value)
 
 
 def lower(scales: Scales, data: Data) -> Scaling:

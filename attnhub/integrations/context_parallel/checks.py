@@ -6,9 +6,9 @@ import functools
 import operator
 
 from attnhub.errors import SpecError, UnsupportedError
-from attnhub.spec.arguments import dtype_name
+from attnhub.spec.arguments import FP8, dtype_name
 from attnhub.spec.check import Context, check
-from attnhub.spec.layouts import Dense, is_bhsd
+from attnhub.spec.layouts import Dense, Paged, is_bhsd
 from attnhub.spec.problem import ArrayInfo, Device
 from attnhub.spec.record import Array, Key, brief, rebuild
 from attnhub.spec.spec import Spec
@@ -25,7 +25,11 @@ def checked(spec: Spec, framework: str, ranks: int, q: Array, k: Array, v: Array
         raise SpecError(f"The first argument must be an attnhub.Spec, such as Spec(), got {brief(spec)}.")
     layout = spec.layout
     refused = [name for name, value in spec.fields().items() if value is not None and name not in _FIELDS]
-    if not isinstance(layout, str) and (not isinstance(layout, Dense) or layout.arrays):
+    if FP8 in (spec.out_dtype, *(dtype_name(x.dtype) for x in (q, k, v))):
+        refused.append("fp8")
+    if isinstance(layout, Paged):
+        refused.append("Paged")
+    elif not isinstance(layout, str) and (not isinstance(layout, Dense) or layout.arrays):
         refused.append("Packed or lengths (use masks.segments or masks.key_padding)")
     if spec.mask is not None:
         names = spec.mask.fold(lambda term: {term.key[1]}, {"&": operator.or_, "|": operator.or_, "~": set})
