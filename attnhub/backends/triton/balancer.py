@@ -36,10 +36,11 @@ def balanced_launches(x: Operands, config: Config, inputs: Inputs, out: Tokens, 
     )
     roster = Roster(Buffer((SHARE_FIELDS.value, p.b + 1), "int32"), p.b, divisor(p.hk))
     args = (inputs, out, lse, roster, parts, x.factors, x.data)
+    mergers, results = count * p.hk * MERGERS.value, tuple(array.base for array in (out, lse) if array)
     return [
         Launch(jobs.distribute, 1, (x.data, roster, wanted, shortest), walk, warps=2),
         Launch(forward.forward_jobs, most * p.hk, args, static, config.warps, stages_for(p, config), config.registers),
-        Launch(jobs.merge, count * p.hk * MERGERS.value, (roster, parts, out, lse), static, merging_warps(p)),
+        Launch(jobs.merge, mergers, (roster, parts, out, lse), static, merging_warps(p), updates=results),
     ]
 
 

@@ -85,7 +85,8 @@ def _scalar_type(value: int | float) -> str:
     return "fp32" if isinstance(value, float) else "i32" if -(2**31) <= value < 2**31 else "i64"
 
 
-def entries(program: Program) -> list[Entry]:
+def entries(program: Program, *, spares: bool = False) -> list[Entry]:
+    """With `spares`, a function takes each of its launch's `updates` again after the writes, and ignores it."""
     filled, found = set(program.inputs), []
     for launch in program.launches:
         if launch.programs >= 2**31:
@@ -93,12 +94,12 @@ def entries(program: Program) -> list[Entry]:
                 f"The Triton kernel '{launch.kernel.__name__}' needs {launch.programs} blocks for this call, and a "
                 "launch takes fewer than 2^31. Split the call."
             )
-        found.append(_entry(launch, filled))
+        found.append(_entry(launch, filled, len(launch.updates) * spares))
         filled.update(found[-1].writes)
     return found
 
 
-def _entry(launch: Launch, filled: set[Buffer]) -> Entry:
+def _entry(launch: Launch, filled: set[Buffer], spares: int) -> Entry:
     reads: list[Buffer] = []
     writes: list[Buffer] = []
     scalars: list[int | float] = []
@@ -133,7 +134,7 @@ def _entry(launch: Launch, filled: set[Buffer]) -> Entry:
         return f"{type(arg).__name__}({items})"
 
     call = text(launch.args)
-    function = _function(launch.kernel, call, tuple(tuples), len(reads), len(scalars), len(writes))
+    function = _function(launch.kernel, call, tuple(tuples), len(reads), len(scalars), len(writes) + spares)
     return Entry(function, reads, scalars, writes, launch)
 
 

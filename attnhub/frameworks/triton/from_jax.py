@@ -23,16 +23,16 @@ _CACHE = "TRITON_CACHE_DIR"
 
 
 def bind(program: Program, device: Device) -> Callable[[Sequence[Array]], list[Array | None]]:
-    steps = entries(program)
-    launch = _interpret if device.platform == "cpu" else functools.partial(_launch, device)
+    on_cpu = device.platform == "cpu"
+    steps = entries(program, spares=not on_cpu and _before_0_4())
+    launch = _interpret if on_cpu else functools.partial(_launch, device)
 
     def run(inputs: Sequence[Array]) -> list[Array | None]:
         arrays = dict(zip(program.inputs, inputs, strict=True))
         for step in steps:
-            shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in step.writes]  # type: ignore[no-untyped-call]
-            arrays.update(
-                zip(step.writes, launch(step, [arrays[buffer] for buffer in step.reads], shapes), strict=True)
-            )
+            written = (*step.writes, *step.launch.updates)
+            shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in written]  # type: ignore[no-untyped-call]
+            arrays.update(zip(written, launch(step, [arrays[buffer] for buffer in step.reads], shapes), strict=True))
         return [None if buffer is None else arrays[buffer] for buffer in program.results]
 
     return run
@@ -50,18 +50,23 @@ def _jax_triton() -> Any:
             os.environ[_CACHE] = before
 
 
+def _before_0_4() -> bool:
+    return "backend_options" not in inspect.signature(_jax_triton().triton_call).parameters
+
+
 def _launch(device: Device, step: Entry, reads: list[Array], shapes: list[jax.ShapeDtypeStruct]) -> Sequence[Array]:
-    call, options = _jax_triton().triton_call, options_of(step.launch, device)
-    if "backend_options" in inspect.signature(call).parameters:
-        options = {"out_type": shapes, "backend_options": options}
-    else:  # 0.3.1 has no way to cap registers.
+    options = options_of(step.launch, device)
+    if _before_0_4():  # It has no way to cap registers.
         options = {"out_shape": shapes} | {name: value for name, value in options.items() if name != "maxnreg"}
-    written: Sequence[Array] = call(
+    else:
+        options = {"out_type": shapes, "backend_options": options}
+    written: Sequence[Array] = _jax_triton().triton_call(
         *reads,
         *[np.float32(x) if type(x) is float else x for x in step.scalars],
         kernel=step.function,
         grid=(step.launch.programs,),
         zeroed_outputs=tuple(n for n, buffer in enumerate(step.writes) if buffer.zeroed),
+        input_output_aliases={step.reads.index(x): n for n, x in enumerate(step.launch.updates, len(step.writes))},
         static=step.static,
         **options,
     )
@@ -75,9 +80,9 @@ def _interpret(step: Entry, reads: list[Array], shapes: list[jax.ShapeDtypeStruc
 
 
 def _on_host(step: Entry, shapes: list[jax.ShapeDtypeStruct], *arrays: Array) -> list[Array]:
-    reads = [np.asarray(array, order="C") for array in arrays]
-    writes = [np.empty(shape.shape, shape.dtype) for shape in shapes]
-    addresses = dict(zip((*step.reads, *step.writes), (x.ctypes.data for x in (*reads, *writes)), strict=True))
+    held = {buffer: np.asarray(array, order="C") for buffer, array in zip(step.reads, arrays, strict=True)}
+    held |= {buffer: np.empty(shape.shape, shape.dtype) for buffer, shape in zip(step.writes, shapes, strict=False)}
+    held |= {buffer: held[buffer].copy() for buffer in step.launch.updates}
     launch, arguments = triton_private.interpreter(step)
-    launch(*[addresses.get(x, x) for x in arguments])
-    return writes
+    launch(*[held[x].ctypes.data if x in held else x for x in arguments])
+    return [held[buffer] for buffer in (*step.writes, *step.launch.updates)]

@@ -38,6 +38,7 @@ class Launch(NamedTuple):
     warps: int = 4
     stages: int = 1
     registers: int | None = None  # a cap for each thread, on NVIDIA; jax-triton takes one from 0.4 on
+    updates: tuple[Buffer, ...] = ()  # that an earlier launch has written to, and this one does too
 
 
 class Program(NamedTuple):
