@@ -1,7 +1,8 @@
 """Calls that between them reach every path of the CuTe kernels, with ragged edges on both sides."""
 
-from attnhub_conformance import Array, Call, Dropout, Noise, Normal, mask, score
-from attnhub_conformance.cases.parts import CAUSAL, packed, ragged, runs, sinks
+from attnhub_conformance import Array, Call, Dropout, Noise, Normal, Pages, mask, score
+from attnhub_conformance.cases.parts import CAUSAL, packed, paged, ragged, runs, sinks
+from attnhub_conformance.dtypes import FP8
 
 SHARP = Normal(gain=5.0)
 CALLS = {
@@ -39,6 +40,19 @@ CALLS = {
         dropout=Dropout(0.25, 7),
         frozen=True,
     ),
+    "dilated": ragged(
+        Call(0, 0, group=2, mask=mask("custom", "dilated_both_ways", 300, 4), sinks=sinks(2), loss="both"), 600, 600
+    ).but(sq=600, sk=600),
+    "dilated_with_few_keys": Call(4200, 120, mask=mask("custom", "dilated_both_ways", 4100, 2), layout="bhsd"),
+    "small_pages": paged(
+        Call(0, 0, hk=2, group=3, mask=mask("sliding_window", 700), sinks=sinks(6), loss=None),
+        Pages(8),
+        (150, 0, 1, 3),
+        (900, 5, 2000, 3),
+    ),
+    "one_long_cache": Call(2, 5000, group=4, d=136, mask=CAUSAL, align="end", loss=None),
+    "fp8": Call(300, 700, group=2, d=128, dtype=FP8, mask=CAUSAL, align="end", sinks=sinks(2), values=SHARP, loss=None),
+    "fp8_in_pages": paged(Call(0, 0, d=48, d_v=80, dtype=FP8, out_dtype=FP8, softcap=9.0, loss=None), Pages(16), 1, (1500, 1, 33)),
     "float32_out": Call(130, 300, d=8, out_dtype="float32", loss=None),
     "float64_out": Call(130, 300, d=136, out_dtype="float64", loss=None),
 }

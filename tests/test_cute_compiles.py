@@ -83,7 +83,9 @@ def on_an_h100(monkeypatch):
     monkeypatch.setattr("attnhub.frameworks.jax_devices.target", lambda *_: H100)
 
 
-@pytest.mark.parametrize("name", ["few_keys", "packed_with_gaps", "mask_by_head", "every_hook", "float64_out"])
+@pytest.mark.parametrize(
+    "name", ["few_keys", "packed_with_gaps", "mask_by_head", "every_hook", "dilated", "small_pages", "fp8_in_pages"]
+)
 def test_calls_lower_from_jax(name, on_an_h100):
     """This fails if what `mlir_private.py` uses of the DSL moves."""
     call, driver = CALLS[name], load_driver("jax", "cpu")

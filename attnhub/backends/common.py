@@ -1,12 +1,25 @@
-"""Host code that the backends of our own kernels share. Like them, it uses only `attnhub.plugin`."""
+"""Host code that the backends share. Like them, it uses only `attnhub.plugin`."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from attnhub.plugin import ITEM_SIZES, Array, ArrayInfo, Backward, Forward, Gradients, Problem, UnsupportedError
+from attnhub.plugin import (
+    ITEM_SIZES,
+    Array,
+    ArrayInfo,
+    Backward,
+    Expr,
+    Forward,
+    Gradients,
+    Problem,
+    Scaling,
+    UnsupportedError,
+    expr,
+)
 
 Run: TypeAlias = Callable[[Sequence[Array]], list[Array | None]]  # a program, from its inputs to its results
 Shape: TypeAlias = Literal["plain", "scaled", "softcap"]
@@ -74,6 +87,30 @@ def is_decoding(p: Problem) -> bool:
 def is_ragged(p: Problem) -> bool:
     """The keys have lengths of their own, which may well leave some blocks far more work than others."""
     return p.slots.kv_lengths not in (None, p.slots.lengths) and p.b > 1
+
+
+def remainder_tests(mask: Expr | None) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Each of the mask's conditions that is i % n == j % m, as in a dilated one, and then those two remainders."""
+    for part in expr.conjuncts(expr.TRUE if mask is None else mask):
+        sides = {arg.args[0]: arg for arg in part.args if part.op == "eq" and arg.op == "mod"}
+        if sides.keys() == {expr.i, expr.j}:
+            yield part, sides[expr.i], sides[expr.j]
+
+
+def rewritten(p: Problem, changes: Mapping[Expr, Expr], **fields: Any) -> Problem:
+    """With these nodes replaced in the mask, the score, dropout and the scales, and with other fields."""
+
+    def new(graph: Expr) -> Expr:
+        return expr.rewrite([graph], lambda part, _: changes.get(part))[0]
+
+    return dataclasses.replace(
+        p,
+        mask=None if p.mask is None else new(p.mask),
+        score=None if p.score is None else new(p.score),
+        dropout=p.dropout and p.dropout._replace(keep=new(p.dropout.keep)),
+        scales=p.scales and Scaling(*map(new, p.scales)),
+        **fields,
+    )
 
 
 def slots_of(p: Problem) -> int:

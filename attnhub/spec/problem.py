@@ -102,6 +102,12 @@ class Sequences(NamedTuple):
     kv_start: Expr
     kv_len: Expr
     faulty: Expr  # an offset, length or size was out of range: the sequence's out and lse must be NaN
+    q_room: Expr = expr.lift(-1)  # the packed queries up to the next offset; -1 if the offsets are wrong, or absent
+
+    @property
+    def owns(self) -> Expr:
+        """Whether query i counts as the sequence's, to be made NaN. Those before the first or after the last do not."""
+        return expr.TRUE if self.q_room.op == "const" else (self.q_room < 0) | (expr.i >= 0) & (expr.i < self.q_room)
 
 
 class Condition(NamedTuple):

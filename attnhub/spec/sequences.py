@@ -40,14 +40,14 @@ def resolve(layout: dict[str, Any], data: Data) -> dict[str, Slot | None]:
 
 def lower(arrays: dict[str, Slot | None], data: Data) -> Sequences:
     queries, keys = (arrays["cu_seqlens"], arrays["lengths"]), (arrays["cu_seqlens_k"], arrays["kv_lengths"])
-    q_start, q_len, q_faulty = _side(*queries, data.sizes.sq, data)
+    q_start, q_len, q_faulty, q_room = _side(*queries, data.sizes.sq, data)
     shared = queries == keys and queries != (None, None)
-    kv_start, kv_len, kv_faulty = (q_start, q_len, q_faulty) if shared else _side(*keys, data.sizes.sk, data)
-    return Sequences(q_start, q_len, kv_start, kv_len, q_faulty | kv_faulty)
+    kv_start, kv_len, kv_faulty = (q_start, q_len, q_faulty) if shared else _side(*keys, data.sizes.sk, data)[:3]
+    return Sequences(q_start, q_len, kv_start, kv_len, q_faulty | kv_faulty, q_room)
 
 
-def _side(offsets: Slot | None, lengths: Slot | None, tokens: int, data: Data) -> tuple[Expr, Expr, Expr]:
-    start, room, faulty = expr.ZERO, data.number(tokens), expr.FALSE
+def _side(offsets: Slot | None, lengths: Slot | None, tokens: int, data: Data) -> tuple[Expr, ...]:
+    start, room, faulty, between = expr.ZERO, data.number(tokens), expr.FALSE, expr.lift(-1)
     if offsets is not None:
         first, last = data.load(offsets, expr.b), data.load(offsets, expr.b + 1)
         before = data.load(offsets, expr.maximum(expr.b - 1, 0))
@@ -55,11 +55,12 @@ def _side(offsets: Slot | None, lengths: Slot | None, tokens: int, data: Data) -
         faulty = (first < 0) | (last < first) | (last > room) | overlaps
         start = expr.clamp(first, 0, room)
         room = expr.clamp(last, start, room) - start
+        between = expr.where(faulty, -1, room)
     if lengths is not None:
         length = data.load(lengths, expr.b)
         faulty |= (length < 0) | (length > room)
         room = expr.clamp(length, 0, room)
-    return start, room, faulty
+    return start, room, faulty, between
 
 
 def check_contents(problem: Problem, read: Callable[[int], Any]) -> None:

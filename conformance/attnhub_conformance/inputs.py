@@ -50,8 +50,8 @@ def _fill(call: Call, rows: dict[str, Floats], j: Values) -> None:
         rows["dout"] += recipe.mean
     elif isinstance(recipe, Ramp):
         rows["q"][:, :, recipe.dim] = recipe.q
-        rows["k"][:, :, recipe.dim] = np.take(recipe.k, j, mode="wrap")[:, None]
-        by_key = j + 1 if recipe.v is None else np.take(recipe.v, j, mode="wrap")
+        rows["k"][:, :, recipe.dim] = np.take(recipe.k, j % len(recipe.k))[:, None]
+        by_key = j + 1 if recipe.v is None else np.take(recipe.v, j % len(recipe.v))
         rows["v"][:] = np.arange(1, call.hk + 1)[:, None] if recipe.by_head else by_key[:, None, None]
         if recipe.first:
             rows["k"][j == 0, :, recipe.dim], rows["v"][j == 0] = recipe.first

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from attnhub.backends.common import as_backward, as_forward
-from attnhub.plugin import FEATURES, Backend, Backward, Candidate, Capabilities, Forward, Problem, hookimpl
+from attnhub.plugin import FEATURES, FP8, Backend, Backward, Candidate, Capabilities, Forward, Problem, hookimpl
 
 _FORWARD = Capabilities(
     passes={"forward"},
@@ -21,6 +21,7 @@ _FORWARD = Capabilities(
     sizes={"page_size": range(0, 2**30 + 1, 8)},
     packages=dict.fromkeys(("cutlass", "tvm_ffi"), "pip install 'attnhub[cute]'"),
 )
+_FP8 = dataclasses.replace(_FORWARD, dtypes={FP8}, head_sizes=range(16, 129, 16))
 _BACKWARD = dataclasses.replace(
     _FORWARD, passes={"backward"}, sizes={}, features=FEATURES - {"array_gradients", "scattered_gradients", "out_dtype"}
 )
@@ -29,7 +30,7 @@ _BACKWARD = dataclasses.replace(
 class Cute(Backend):
     name = "cute"
     api_version = 1
-    capabilities = (_FORWARD, _BACKWARD)
+    capabilities = (_FORWARD, _FP8, _BACKWARD)
     symbolic_sizes = True
 
     @functools.cached_property

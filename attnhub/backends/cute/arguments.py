@@ -20,9 +20,14 @@ class Tokens(NamedTuple):
     slot: Any
     token: Any
     head: Any
+    remainder: Any = None  # See `dilation.py`. A slot is then a remainder too, in its low `bits`.
+    bits: Any = None
 
     def at(self, slot: Any, token: Any, head: Any) -> Any:
-        return self.address + self.slot * slot + self.head * head + self.token * token
+        start = self.address
+        if self.bits is not None:
+            start, slot = start + self.remainder * (slot - (slot >> self.bits << self.bits)), slot >> self.bits
+        return start + self.slot * slot + self.head * head + self.token * token
 
 
 class Order(NamedTuple):

@@ -6,11 +6,13 @@ Each ladder runs from large tiles to small, and offers the first of its rungs th
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from attnhub.backends.common import is_decoding
+from attnhub.backends.cute.dilation import by_remainder
 from attnhub.backends.cute.schedule import BackwardConfig, microseconds, reads_each_entry, static_for
 from attnhub.backends.cute.static import Config, Static
-from attnhub.plugin import Candidate, Problem, expr
+from attnhub.plugin import FP8, Candidate, Problem, expr
 
 SHARED_BYTES = 228 * 1024  # of a multiprocessor. The driver takes 1 KB for each block.
 
@@ -57,7 +59,11 @@ _JOBS = (
         _C(128, 96, 1, 2, jobs=2, turns=True),
         _C(128, 64, 1, 2, jobs=2, turns=True),
     ],
-    [_C(64, 64, 1, 3, resident=2, producer=56, jobs=2), _C(64, 32, 1, 2, resident=2, producer=56, jobs=2)],
+    [_C(64, 64, 2, 2, resident=2, producer=56, jobs=2)],
+    [_C(64, 64, 1, 3, resident=2, producer=56, jobs=4)],
+)
+_FP8 = (
+    [_C(128, 128, 2, 3, turns=True), _C(128, 96, 2, 3, turns=True), _C(128, 64, 2, 3, turns=True), _C(128, 32, 2, 3)],
 )
 _DQ = [
     _C(128, 128, 2, 4),
@@ -87,12 +93,14 @@ _WHOLE = (
 
 
 def candidates(p: Problem) -> list[Candidate]:
+    p = by_remainder(p)
     found = _forward(p) if p.which == "forward" else _backward(p)
     return [Candidate(config, microseconds(p, config)) for config in found]
 
 
 def _forward(p: Problem) -> list[Config]:
-    ladders = _JOBS if p.pages else (*_FORWARD, *_JOBS) if is_decoding(p) else _FORWARD
+    plain, cut = (_FP8, [[replace(x, jobs=2) for x in _FP8[0]]]) if p.dtype == FP8 else (_FORWARD, _JOBS)
+    ladders = cut if p.pages else (*plain, *cut) if is_decoding(p) else plain
     long, *short = (_first(p, ("out",), ladder) for ladder in ladders)
     return [long or ladders[0][-1], *filter(None, short)]
 
@@ -124,8 +132,9 @@ def _registers(c: Static) -> int:
     """That a consumer needs. With too few, ptxas spills, or waits for each matmul in turn and loses a third or more."""
     step, graphs = c.config.step, c.graphs
     sloped = not c.forward and (c.shape == "softcap" or graphs.slope is not expr.ONE)
-    copied = graphs.kept is not None or graphs.scales is not None or reads_each_entry(graphs.score)
-    extra = step // 2 * (sloped + copied)
+    extra = step // 2 * (sloped + (graphs.kept is not None or reads_each_entry(graphs.score)))
+    if c.fp8:
+        return c.d_v + 5 * step // 8 + 24 + extra
     if c.forward:
         return c.d_v // 2 + step + 24 + extra
     return (c.d + c.d_v if graphs.own_keys else max(c.d, c.d_v)) // 2 + step + (32 if graphs.own_keys else 30) + extra

@@ -8,6 +8,7 @@ from typing import Any
 
 from attnhub.backends.common import Jobs, jobs_of
 from attnhub.backends.cute.arguments import Maps, Order, PageTable, Planes, Residuals, Roster, Tokens, Work
+from attnhub.backends.cute.dilation import by_remainder
 from attnhub.backends.cute.operands import Large, Operands
 from attnhub.backends.cute.schedule import BackwardConfig, schedule, static_for
 from attnhub.backends.cute.static import ROW_BLOCK, SURVEYED, Config, Static
@@ -18,7 +19,7 @@ _SMALL = 256  # threads in a block of the kernels that only stream through memor
 
 
 def forward_program(p: Problem, config: Config) -> Program:
-    x = Operands(p)
+    x = Operands(p := by_remainder(p))
     out, lse = x.contiguous(p.out.shape, p.out_dtype), x.per_row() if "lse" in p.features else None
     walker = _Walker(x, ("out",), config)
     c, roster = walker.static, walker.work.roster
@@ -33,8 +34,8 @@ def forward_program(p: Problem, config: Config) -> Program:
 
 
 def backward_program(p: Problem, config: BackwardConfig) -> Program:
+    x = Operands(p := by_remainder(p))
     assert p.dout is not None
-    x = Operands(p)
     out, lse, dout, dlse = x.contiguous(p.out.shape, p.dtype), x.per_row(), x.given(p.dout), x.per_row()
     dq, dk, dv = (x.contiguous(info.shape, p.dtype) for info in (p.q, p.k, p.v))
     *others, keys = walkers = [_Walker(x, *kernel) for kernel in config.kernels]

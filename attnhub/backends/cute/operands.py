@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from attnhub.backends.common import by_page, by_slot_token_head, check_rows, factors_of, in_splits, slots_of
 from attnhub.backends.cute.arguments import Data, Tokens
+from attnhub.backends.cute.dilation import period_of
 from attnhub.backends.cute.static import Tile
 from attnhub.frameworks.cute import Box, Buffer, TensorMap, Wide
-from attnhub.plugin import ITEM_SIZES, ArrayInfo, Problem
+from attnhub.plugin import FP8, ITEM_SIZES, ArrayInfo, Problem
 
 
 class Large(NamedTuple):
@@ -20,8 +22,13 @@ class Large(NamedTuple):
 
     def map(self, tile: Tile, tokens: int = 0) -> TensorMap:
         """A copy takes a panel of the whole tile, or of so many tokens."""
-        box = Box(self.buffer.dtype, (tile.panel, tile.fold, tokens or tile.tokens, 1), tile.row_bytes)
-        return TensorMap(self.buffer, (tile.width, *self.shape[::-1]), self.tokens[:0:-1], box)
+        dtype = "float16" if self.buffer.dtype == FP8 else self.buffer.dtype
+        x, (slots, length, heads) = self.tokens, self.shape
+        shape, strides = [tile.width, heads, length, slots], [x.head, x.token, x.slot]
+        if x.bits is not None:
+            shape[3:3], strides[2:2] = [1 << x.bits], [x.remainder]
+        box = Box(dtype, (tile.panel, tile.fold, tokens or tile.tokens, 1, 1)[: len(shape)], tile.row_bytes)
+        return TensorMap(self.buffer, tuple(shape), tuple(strides), box)
 
     def for_each(self, sequences: int) -> Large:
         """A packed array, as if each sequence had a slot with all of it."""
@@ -32,6 +39,7 @@ class Operands:
     def __init__(self, problem: Problem) -> None:
         check_rows(problem, "cute")
         self.problem, self.slots, self.factors = problem, slots_of(problem), factors_of(problem)[1]
+        self._period = period_of(problem)
         self.q = self.given(problem.q)
         self.k, self.v = map(self._pool if problem.pages else self.given, (problem.k, problem.v))
         self.arrays = [Buffer(info.shape, info.dtype) for info in problem.arrays]
@@ -58,14 +66,20 @@ class Operands:
 
     def per_row(self) -> Tokens:
         """Laid out as lse is."""
-        p = self.problem
-        buffer = Buffer(p.lse.shape, "float32")
-        return Tokens(buffer, *_in_bytes((0 if p.layout == "packed" else p.hq * p.sq, 1, p.sq), buffer))
+        p, n = self.problem, self._period
+        buffer = Buffer(p.lse.shape if n == 1 else (p.b // n, p.hq, p.sq * n), "float32")
+        return self._tokens(buffer, (0 if p.layout == "packed" else p.hq * p.sq * n, 1, p.sq * n))
 
     def _large(self, buffer: Buffer, info: ArrayInfo) -> Large:
-        shape, strides = (by_slot_token_head(self.problem, x) for x in (info.shape, info.strides))
-        return Large(buffer, tuple(shape), Tokens(buffer, *_in_bytes(strides, buffer)))
+        (slots, tokens, heads), strides = (by_slot_token_head(self.problem, x) for x in (info.shape, info.strides))
+        return Large(buffer, (slots, tokens // self._period, heads), self._tokens(buffer, strides))
+
+    def _tokens(self, buffer: Buffer, strides: Sequence[int]) -> Tokens:
+        (slot, token, head), n = strides, self._period
+        if n == 1:
+            return Tokens(buffer, *_in_bytes(strides, buffer))
+        return Tokens(buffer, *_in_bytes((slot, token * n, head, token), buffer))._replace(bits=n.bit_length() - 1)
 
 
-def _in_bytes(strides: tuple[int, ...] | list[int], buffer: Buffer) -> list[Wide]:
+def _in_bytes(strides: Sequence[int], buffer: Buffer) -> list[Wide]:
     return [Wide(stride * ITEM_SIZES[buffer.dtype]) for stride in strides]

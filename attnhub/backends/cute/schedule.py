@@ -8,8 +8,9 @@ import math
 from typing import NamedTuple
 
 from attnhub.backends.common import factors_of, heads_in_l2, is_decoding, is_ragged, slots_of
+from attnhub.backends.cute.dilation import period_of
 from attnhub.backends.cute.static import Config, Graphs, Static, Stored
-from attnhub.plugin import Expr, Problem, expr, typical
+from attnhub.plugin import FP8, Expr, Problem, expr, typical
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +41,11 @@ def static_for(p: Problem, makes: tuple[str, ...], config: Config, *, split: boo
     flags = ("dk" in makes, p.layout == "packed" and not config.jobs, "lengths" in p.features)
     graphs = Graphs.of(*flags, arrays, p.sequences, p.mask, p.score, kept, p.slots.sinks, p.scales, p.slots.page_table)
     direct = "float32" if split else None
-    if makes == ("out",) and (config.own_stages == 1 or p.out_dtype != p.dtype or config.jobs):
+    if makes == ("out",) and (config.own_stages == 1 or p.out_dtype != p.dtype or config.jobs or p.dtype == FP8):
         direct = p.out_dtype
     # A warp's 16 rows then hold whole tokens. The rest of a group's heads take tiles of their own.
     fold, run = math.gcd(p.group, 16), math.gcd(p.page_size, config.step, 32) if p.pages else 0
-    return _static(makes, config, graphs, p.dtype, p.d, p.d_v, fold, factors_of(p)[0], direct, run)
+    return _static(makes, config, graphs, p.dtype, p.d, p.d_v, fold, factors_of(p)[0], direct, run, period_of(p))
 
 
 _static = functools.lru_cache(maxsize=1024)(Static)
@@ -88,7 +89,10 @@ def _kernel_time(p: Problem, c: Static) -> float:
     width = {"out": p.d + p.d_v, "dq": 2 * p.d + p.d_v, "dk": 2 * (p.d + p.d_v)}[
         "dk" if graphs.own_keys else c.makes[0]
     ]
-    entry = max((width + 1.3 * p.d * c.shares_dq) * 3.4e-7, 7e-5 if c.forward else 9e-5) * _hindrance(p, c)
+    entry = max(
+        (width + 1.3 * p.d * c.shares_dq) * (2.2e-7 if c.fp8 else 3.4e-7),
+        5.6e-5 if c.fp8 else 7e-5 if c.forward else 9e-5,
+    ) * _hindrance(p, c)
     step, item = (
         config.rows * config.step * entry + 0.1 / config.resident,
         (1.2 if c.forward else 2) + 2 * (config.own_stages == 1),

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attnhub.backends.common import Shape
 from attnhub.plugin import (
+    FP8,
     Expr,
     Scaling,
     Sequences,
@@ -65,7 +66,10 @@ class Config:
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """16-bit rows in shared memory, in swizzled panels of 16, 32 or 64 columns. A token has `fold` rows, one a head."""
+    """16-bit rows in shared memory, in swizzled panels of 16, 32 or 64 columns. A token has `fold` rows, one a head.
+
+    Two of fp8's columns count as one.
+    """
 
     rows: int
     width: int
@@ -205,6 +209,7 @@ class Static:
     shape: Shape  # of a product
     direct: str | None  # the results' dtype, if they go from registers to memory and not through the owned stage
     run: int = 0  # keys that one copy takes from a page
+    period: int = 1  # See `dilation.py`.
 
     @property
     def natural(self) -> bool:
@@ -219,6 +224,20 @@ class Static:
     def shares_dq(self) -> bool:
         """The block owns keys, and works out their share of dq."""
         return self.graphs.own_keys and "dq" in self.makes
+
+    def corner(self, column: Any, head: Any, token: Any, slot: Any) -> list[Any]:
+        """A copy's coordinates in one of the large arrays."""
+        slots = [slot] if self.period == 1 else [slot & self.period - 1, slot >> self.period.bit_length() - 1]
+        return [column, head, token, *slots]
+
+    @property
+    def fp8(self) -> bool:
+        return self.dtype == FP8
+
+    @property
+    def transposed(self) -> Tile:
+        """An fp8 v, as the tensor cores need it. See `transposer.py`."""
+        return Tile(self.d_v * self.fp8, self.config.step // 2, 64 if self.config.step > 64 else 32)
 
     @property
     def packed_jobs(self) -> bool:
@@ -282,7 +301,9 @@ class Static:
         """With the barriers and notes: 48 bytes for each owned stage, 64 for each walked one, and 544 besides."""
         config, step = self.config, sum(tile.size for tile in self.walked) + self.stats_bytes
         staged = config.own_stages * (sum(self.own_sizes) + 48) + config.stages * (step + 64)
+        staged += config.stages * (self.transposed.size + 48) * self.fp8
         return staged + 2 * self.exchanged_bytes + 4 * config.groups * self.dq_bytes + 544
 
     def _tiles(self, rows: int, widths: tuple[int, ...], *, queries: bool) -> tuple[Tile, ...]:
-        return tuple(Tile(rows, width, panel_for(self.d, self.d_v), self.fold if queries else 1) for width in widths)
+        panel = panel_for(self.d >> self.fp8, self.d_v >> self.fp8)
+        return tuple(Tile(rows, width >> self.fp8, panel, self.fold if queries else 1) for width in widths)

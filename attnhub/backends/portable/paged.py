@@ -10,10 +10,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from attnhub.backends.common import rewritten
 from attnhub.backends.portable.operations import operations
 from attnhub.backends.portable.ops import Block, Ops, Reader
 from attnhub.backends.portable.passes import Passes
-from attnhub.plugin import Array, ArrayInfo, Expr, Problem, Scaling, Sequences, expr, keys_in_use
+from attnhub.plugin import Array, ArrayInfo, Problem, Sequences, expr, keys_in_use
 
 _PIECE = 128  # queries at most
 
@@ -54,7 +55,7 @@ class PagedPass:
             q = q[((entries.q_start + entries.first)[:, None] + ops.arange(self._piece)).clip(0, p.sq - 1)]
         k, v = (self._reader(pool, arrays[self._slot], entries) for pool in (k, v))
         out, lse = self._dense.forward_from(q, k, v, [*arrays, *entries])
-        return self._packed_again(out, lse, sequences) if self._packed else (out, lse)
+        return self._packed_again(out, lse, sequences, arrays) if self._packed else (out, lse)
 
     def _first_piece(self, b: Array, start: Array) -> Array:
         """This leaves each sequence room for its pieces, whatever the others' lengths."""
@@ -87,17 +88,20 @@ class PagedPass:
 
         return read
 
-    def _packed_again(self, out: Array, lse: Array, sequences: _Entries) -> tuple[Array, Array]:
+    def _packed_again(
+        self, out: Array, lse: Array, sequences: _Entries, arrays: Sequence[Array]
+    ) -> tuple[Array, Array]:
         p, ops, token = self._problem, self._ops, self._ops.arange(self._problem.sq)
         owner = (ops.count_reached(sequences.q_start, token) - 1).clip(0)
         start, faulty = sequences.q_start[owner], sequences.faulty[owner] > 0
         piece = (self._first_piece(owner, start) + (token - start) // self._piece).clip(0, self._count - 1)
         place = (token - start) % self._piece
+        at = {"b": owner.reshape(-1, 1, 1, 1), "i": (token - start).reshape(-1, 1, 1, 1)}
+        (owned,) = expr.evaluate([p.sequences.owns], operations(p, ops, arrays), at)
 
-        def rows(x: Array, ahead: float) -> Array:
-            """Tokens ahead of the first sequence are in no piece."""
+        def rows(x: Array, outside: float) -> Array:
             x = ops.where(faulty[:, None, None], math.nan, ops.cast(x[piece, place], p.lse.dtype))
-            return ops.where((token < start)[:, None, None], ahead, x)
+            return ops.where(owned[..., 0], x, outside)
 
         lse = rows(lse.swapaxes(1, 2)[..., None], -math.inf)[..., 0].swapaxes(0, 1)
         return ops.cast(rows(out, 0), p.out_dtype), lse.reshape(-1).reshape(p.lse.shape)
@@ -115,19 +119,5 @@ class PagedPass:
         if not self._packed:
             return dense
         whole = {expr.b: entry.b, expr.i: expr.i + entry.first, expr.q_start: entry.q_start, expr.q_len: entry.q_len}
-
-        def new(graph: Expr) -> Expr:
-            return expr.rewrite([graph], lambda part, _: whole.get(part))[0]
-
-        return dataclasses.replace(
-            dense,
-            layout="bshd",
-            batch=(self._count,),
-            b=self._count,
-            sq=self._piece,
-            q=ArrayInfo.contiguous((self._count, self._piece, p.hq, p.d), p.dtype),
-            mask=None if p.mask is None else new(p.mask),
-            score=None if p.score is None else new(p.score),
-            dropout=p.dropout and p.dropout._replace(keep=new(p.dropout.keep)),
-            scales=p.scales and Scaling(*map(new, p.scales)),
-        )
+        q = ArrayInfo.contiguous((self._count, self._piece, p.hq, p.d), p.dtype)
+        return rewritten(dense, whole, layout="bshd", batch=(self._count,), b=self._count, sq=self._piece, q=q)

@@ -45,6 +45,8 @@ class Visibility:
             owner = (ops.count_reached(sequences[f"{side}_start"].reshape(-1), place) - 1).clip(0)
             sequences = {name: x if len(x) == 1 else x.reshape(-1)[owner] for name, x in sequences.items()}
         at = place - sequences[f"{side}_start"]
+        valid = (at >= 0) & (at < sequences[f"{side}_len"]) & (sequences["b"] < problem.b) & ~sequences["faulty"]
         faulty = sequences["faulty"] & (at >= 0)
-        valid = (at >= 0) & (at < sequences[f"{side}_len"]) & (sequences["b"] < problem.b) & ~faulty
+        if side == "q" and problem.layout == "packed":
+            faulty = sequences["faulty"] & self.evaluate([problem.sequences.owns], sequences | {"i": at})[0]
         return Tokens(place, sequences | {index: at, "h": ops.arange(problem.hq).reshape(1, -1, 1, 1)}, valid, faulty)

@@ -74,7 +74,7 @@ _16_BIT = (
             (_B(_C(64, 32, 4, 3), _C(32, 64, 4, 3), apart=True), 0.85),
         ],
     ),
-    _Row(1152, [(_C(32, 32, 8, 2), 1), (_C(16, 32, 4, 2), 0.8)], []),
+    _Row(1152, [(_C(64, 32, 8, 2), 1), (_C(16, 32, 4, 2), 0.5)], []),
 )
 _32_BIT = (
     _Row(128, [(_C(64, 64, 4, 2), 1)], [(_B(_C(64, 32, 4, 2), _C(32, 64, 4, 2)), 1)]),
@@ -83,6 +83,7 @@ _32_BIT = (
     _Row(512, [(_C(16, 32, 4, 2), 1)], [(_B(_C(16, 32, 4, 2), _C(32, 16, 4, 2)), 1)]),
 )
 _FEW_ROWS = ((_C(16, 128, 4, 3), 0.5), (_C(16, 64, 4, 3), 0.48))
+_FEW_ROWS_OF_FP8 = ((_C(16, 128, 4, 3), 0.5), (_C(16, 64, 2, 3), 0.5), (_C(16, 64, 2, 4), 0.48))
 # (own rows, walked rows, stages), largest first, for a device on which nothing above fits.
 _SMALLER = ((64, 32, 2), (32, 32, 2), (32, 16, 2), (16, 16, 2), (16, 16, 1))
 
@@ -106,11 +107,15 @@ def candidates(p: Problem) -> list[Candidate]:
         few_rows = p.typical_lengths[0] * p.group <= 32 and p.dtype != "float32"
         # Packed queries over a cache may hold a long prompt, unless there is only one for each sequence.
         few_rows &= p.layout != "packed" or (p.sq <= p.b if p.pages else p.keys_per_query > 128)
-        listed, spare = [*row.forward, *(_FEW_ROWS if few_rows else ())], _smaller(p)
+        narrow = _FEW_ROWS_OF_FP8 if p.k.dtype == FP8 else _FEW_ROWS
+        listed, spare = [*row.forward, *(narrow if few_rows and width <= 512 else ())], _smaller(p)
         if p.pages and (p.layout == "packed" or key_ranges(p.mask).rest is None):
-            listed, spare = [(_with_jobs(x), speed) for x, speed in listed], [*map(_with_jobs, spare)]
+            listed, spare = (
+                [(_with_jobs(x, width), speed) for x, speed in listed],
+                [_with_jobs(x, width) for x in spare],
+            )
         elif is_ragged_decoding(p):
-            listed = [*listed, *((_with_jobs(x), speed) for x, speed in listed[-2:])]
+            listed = [*listed, *((_with_jobs(x, width), speed) for x, speed in listed[-2:])]
     else:
         listed = row.backward
         spare = [_B(x, _C(x.tile_k, x.tile_q, x.warps, x.stages), apart=width > 320) for x in _smaller(p)]
@@ -119,8 +124,10 @@ def candidates(p: Problem) -> list[Candidate]:
     return [Candidate(config, microseconds(p, config, speed)) for config, speed in suited]
 
 
-def _with_jobs(config: Any) -> Config:
-    result: Config = dataclasses.replace(config, jobs=2)
+def _with_jobs(config: Any, width: int) -> Config:
+    """About twice the blocks that a multiprocessor holds. With just as many, a few jobs left over take a whole wave."""
+    jobs = 2 if config.tile_q > 64 or width > 512 else 4 if config.tile_q * config.tile_k > 1024 else 6
+    result: Config = dataclasses.replace(config, jobs=jobs)
     return result
 
 
@@ -144,15 +151,13 @@ def _one_group(rows: int, width: int) -> _Row:
 
 
 def _smaller(p: Problem) -> list[Config]:
-    wide, least = _widths(p)[1] * ITEM_SIZES[p.dtype] > 1024, 32 if p.dtype == FP8 else 16
-    return [Config(own, max(other, least), 4, stages) for own, other, stages in _SMALLER if own == 16 or not wide]
+    wide = _widths(p)[1] * ITEM_SIZES[p.dtype] > 1024
+    return [Config(own, other, 4, stages) for own, other, stages in _SMALLER if own == 16 or not wide]
 
 
 def _suits(p: Problem, reads: Reads, config: Config | BackwardConfig) -> bool:
     d, both = _widths(p)
     if isinstance(config, Config):
-        if p.dtype == FP8 and config.tile_k < 32:
-            return False
         return _fits(p, reads, config, config.tile_q * d, config.tile_k * both)
     dq, dkv = config.dq, config.dkv
     return _fits(p, reads, dq, dq.tile_q * both, dq.tile_k * both) and _fits(
@@ -172,8 +177,8 @@ def _fits(p: Problem, reads: Reads, config: Config, own: int, walked: int, copie
         own = 2 * own + (copies - 1) * walked
     entries = config.tile_q * config.tile_k
     needed = own * ITEM_SIZES[p.dtype] + config.stages * (walked * ITEM_SIZES[p.k.dtype] + entries * reads.score_bytes)
-    if p.k.dtype == FP8:  # A step's tiles are widened, or v's is transposed, into a buffer of their own.
-        needed += walked * ITEM_SIZES[p.dtype]
+    if p.k.dtype == FP8:  # A step's tiles are widened into a buffer of their own.
+        needed += 2 * walked
     needed += 8 * config.tile_k * config.stages * (p.pages is not None)
     # A tile of scores passes through shared memory to change its layout, and on sm100 to reach the tensor cores.
     needed += 4 * entries * (reads.changes_layout or p.device.arch.startswith(("sm10", "sm11")))

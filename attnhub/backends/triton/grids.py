@@ -12,6 +12,7 @@ import math
 import operator
 from typing import NamedTuple
 
+from attnhub.backends.common import remainder_tests
 from attnhub.plugin import Expr, Problem, expr
 
 _FIELDS = ("size", "blocks", "shift", "stride")  # the run-time numbers of each axis
@@ -120,12 +121,10 @@ def grid_tiles(p: Problem, tile_q: int, tile_k: int, *, own_keys: bool) -> Tiled
 
 def dilation(p: Problem) -> tuple[list[Expr], int] | None:
     """The nodes i % n and j % n of a mask that asks for them to be equal, and n, if a column has tokens for a tile."""
-    for part in expr.conjuncts(expr.TRUE if p.mask is None else p.mask):
-        columns = {arg.args[0]: arg for arg in part.args if part.op == "eq" and arg.op == "mod"}
-        if columns.keys() == {expr.i, expr.j}:
-            n, m = (_known(column.args[1], p) for column in columns.values())
-            if 1 < n == m <= p.sq // 32:
-                return [columns[expr.i], columns[expr.j]], n
+    for _, *columns in remainder_tests(p.mask):
+        n, m = (_known(column.args[1], p) for column in columns)
+        if 1 < n == m <= p.sq // 32:
+            return columns, n
     return None
 
 

@@ -66,6 +66,7 @@ class Hooks:
     - `kept(data, b, own, other)`, if `has_dropout`.
     - `scales(data, b, own)`, if `has_scales`: the fields of `Scaling`.
     - `in_use(data, b)`, where queries are owned: the token past the sequence's queries, and `keys_in_use`.
+    - `owns(data, b, own)`, likewise: see `Sequences`.
     - `bias(data, b, own, other)`, if it is `held`: the score then finds that tile as the last of `data.numbers`.
     """
 
@@ -118,13 +119,15 @@ class Hooks:
             source += self._function(f"{name}_start", "b", expr.var(f"{side}_start"))
         if not (self.own_keys or self.on_grid):
             source += self._function("in_use", "b", [expr.q_start + expr.q_len, *keys_in_use(self._graphs.mask)])
+            source += self._function("owns", "b, own", self._graphs.sequences.owns)
         tokens = expr.var("tokens")
         stored = self._valid(own, tokens) if self.on_grid else _INDEX[own] < tokens
         source += self._function(
             "own_stored", "own", stored, {"tokens": f"data.tokens[{self.own_keys:d}].to(tl.int32)"}
         )
+        faulty = self._graphs.sequences.faulty & (expr.TRUE if self.own_keys else self._graphs.sequences.owns)
         other_start = expr.var(f"{other}_start")
-        row = [ranges.start + other_start, ranges.stop + other_start, self._valid(own), self._graphs.sequences.faulty]
+        row = [ranges.start + other_start, ranges.stop + other_start, self._valid(own), faulty]
         return (
             source
             + self._function("row", "b, own", row)

@@ -105,7 +105,7 @@ class SharedDq:
         with when(counts), when(hw.elected()):
             if c.config.whole:
                 token = last.token + (self._first_row >> c.fold.bit_length() - 1)
-                hw.copy_out(staged, self._dq, [16 * columns, last.head, token, last.slot])
+                hw.copy_out(staged, self._dq, c.corner(16 * columns, last.head, token, last.slot))
             else:
                 plane, row = plane_of(planes, last.slot, last.head, c), last.token * c.fold + self._first_row
                 hw.add_out(staged, dq_address(self._dq, planes, plane, row, columns, c), c.dq_bytes)

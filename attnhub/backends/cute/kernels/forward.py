@@ -17,7 +17,7 @@ from attnhub.backends.common import Factors
 from attnhub.backends.cute.arguments import Maps, Tokens, Work
 from attnhub.backends.cute.kernels import Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.flow import Var, array, each, repeat, select, when
+from attnhub.backends.cute.kernels.flow import Var, array, each, repeat, select, times, when
 from attnhub.backends.cute.kernels.graph import Scope
 from attnhub.backends.cute.kernels.jobs import Delivery
 from attnhub.backends.cute.kernels.pipeline import Stage
@@ -26,6 +26,7 @@ from attnhub.backends.cute.kernels.roles import Consumer, Owned, divide_roles
 from attnhub.backends.cute.kernels.rows import FAULTY, VALID, Rows
 from attnhub.backends.cute.kernels.scores import Entries, rows_scope
 from attnhub.backends.cute.kernels.softmax import Softmax
+from attnhub.backends.cute.kernels.totals import Fp8Total, Total
 from attnhub.backends.cute.static import Static
 
 
@@ -63,8 +64,8 @@ class _Current:
 
 
 def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: Static) -> None:
-    current, softmax = _Current(me, c), Softmax(c.natural)
-    total, p = Var(tiles.zeros(c.d_v)), Var(array([Int32(0)] * (c.config.step // 4), 2, -1))
+    current, softmax, words = _Current(me, c), Softmax(c.natural), c.config.step // 4 >> c.fp8
+    total, p = (Fp8Total if c.fp8 else Total)(softmax, c), Var(array([Int32(0)] * words, 2, -1))
     before = Var(Int32(CLOSES | DONE))  # the last step's flags. As there was none, it has nothing to deliver.
     closed, normal = Var(array([Int32(0)] * 5)), Var(array([Float32(0.0)] * 2, 2, 1))
     with repeat() as again:
@@ -76,8 +77,7 @@ def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: 
         me.turns.take()
         s = tiles.matmul(current.q, tiles.over_columns(c.walked[0], k.data), c.config.step, c.dtype)
         v = me.second.take()
-        adds = before.get() & OPENS == 0
-        out = tiles.matmul(p.get(), tiles.over_rows(c.walked[1], v.data), total.get(), c.dtype, adds)
+        out = total.start(p.get(), v.data, before.get() & OPENS == 0)
         me.turns.hand_on()
 
         entries = Entries(at, own, step, c)
@@ -86,28 +86,23 @@ def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: 
         if c.direct:
             with when(step.has(CLOSES)):
                 hw.arrive(current.stage.empty)
-        next_p = Var(array(hw.unset(c.config.step // 4), 2, -1))
-        rescale, grew = softmax.absorb(
-            lambda whole: entries.scores(s, factors, whole=whole)[0],
-            entries.masked,
-            factors.to_log2,
-            lambda weights: next_p.set(tiles.packed(entries.drop(weights), c.dtype)),
-        )
+        next_p = Var(array(hw.unset(words), 2, -1))
+        total.weigh(entries, s, factors, lambda weights: next_p.set(tiles.packed(entries.drop(weights), c.dtype)))
 
         (n, *item), its_normal = closed.get(), normal.get()
         with when(step.has(CLOSES)):
             closed.set(array([current.stage.n, *own.item]))
             normal.set(_close(softmax, at.given(), own, step, lse, factors, work, c))
 
-        total.set(tiles.finish(out))
+        total.finish(out)
         hw.arrive(v.empty)
         # A factor of 1 that ptxas cannot see makes the copy. Else both would share registers, and it would wait for
         # every matmul.
-        p.set(each(operator.mul, next_p.get(), (step.flags >> 31) + 1))
-        with when(before.get() & (CLOSES | DONE) == CLOSES):
-            me.deliver(Stage(me.shared.own, n), Item(*item), {0: (total.get(), its_normal)})
-        with when(grew):
-            total.set(each(operator.mul, total.get(), rescale))
+        p.set(times(next_p.get(), (step.flags >> 31) + 1))
+        delivers = before.get() & (CLOSES | DONE) == CLOSES
+        with when(delivers):
+            me.deliver(Stage(me.shared.own, n), Item(*item), {0: (total.values.get(), its_normal)})
+        total.move_on(delivers)
         before.set(step.flags)
         again(step.flags & DONE == 0)
 
@@ -118,7 +113,9 @@ def _close(
     """Stores lse, and gives the factor that turns the sum over v into out."""
     sink, states = None, own.rows.state
     if work.table is not None:
-        states = each(select, step.has(LOST), FAULTY, states)
+        states = each(
+            lambda owned, state: select(step.has(LOST) & owned, FAULTY, state), at(c.graphs.sequences.owns), states
+        )
     if c.graphs.sink is not None:
         counts = work.roster is None or Delivery.of(own.item.split).later == 0
         sink = each(lambda x, state: select((state == VALID) & counts, x, -math.inf), at(c.graphs.sink), states)

@@ -90,6 +90,17 @@ def pack(low: Value, high: Value, dtype: str) -> Value:
     return ptx(f"cvt.rn.{HALVES[dtype]}x2.f32 $0, $2, $1;", low, high, gives=[Int32])[0]
 
 
+def pack_fp8(*four: Value) -> Value:
+    """They saturate."""
+    halves = "cvt.rn.satfinite.e4m3x2.f32 a, $2, $1; cvt.rn.satfinite.e4m3x2.f32 b, $4, $3;"
+    return ptx(f"{{ .reg .b16 a, b; {halves} mov.b32 $0, {{a, b}}; }}", *map(Float32, four), gives=[Int32])[0]
+
+
+def pick_bytes(low: Value, high: Value, places: int) -> Value:
+    """Each of the four hexadecimal digits names one of the eight."""
+    return ptx(f"prmt.b32 $0, $1, $2, {places};", low, high, gives=[Int32], pure=True)[0]
+
+
 def unpack(pair: Value, dtype: str) -> list[Value]:
     if dtype == "bfloat16":
         return [(pair << 16).bitcast(Float32), (pair & -65536).bitcast(Float32)]
@@ -120,12 +131,13 @@ def load_as(address: Value, dtype: str) -> Value:
 
 
 def store_as(address: Value, values: Sequence[Value], dtype: str) -> None:
-    """One float, or two that lie side by side."""
-    if dtype == "float32" or (dtype in HALVES and len(values) == 2):
-        store(address, values if dtype == "float32" else [pack(values[0], values[1], dtype)])
+    """One float, or two or four that lie side by side."""
+    if dtype == "float32" or (dtype in HALVES and len(values) > 1):
+        pairs = zip(values[::2], values[1::2], strict=True)
+        store(address, values if dtype == "float32" else [pack(low, high, dtype) for low, high in pairs])
         return
     if dtype == FP8:
-        ptx("{ .reg .b16 y; cvt.rn.satfinite.e4m3x2.f32 y, $2, $1; st.global.b16 [$0], y; }", address, *values)
+        ptx(f"st.global.b{8 * len(values)} [$0], $1;", address, pack_fp8(*(*values, 0.0, 0.0)[:4]))
         return
     kind, bits, rounding = (HALVES[dtype], 16, ".rn") if dtype in HALVES else ("f64", 64, "")
     for n, x in enumerate(values):
@@ -166,12 +178,12 @@ def wait(barrier: Value, phase: Value) -> None:
 
 
 def copy_in(target: Value, descriptor: Value, corner: Sequence[Value], barrier: Value) -> None:
-    code = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    ptx(f"{code} [$0], [$1, {names(3, 4)}], [$2];", target, descriptor, barrier, *corner)
+    code = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    ptx(f"{code} [$0], [$1, {names(3, len(corner))}], [$2];", target, descriptor, barrier, *corner)
 
 
 def copy_out(source: Value, descriptor: Value, corner: Sequence[Value]) -> None:
-    code = f"cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$1, {names(2, 4)}], [$0];"
+    code = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group [$1, {names(2, len(corner))}], [$0];"
     ptx(code, source, descriptor, *corner)
 
 
@@ -187,7 +199,7 @@ def wait_until_copied_out() -> None:
 
 
 def prefetch_tile(descriptor: Value, corner: Sequence[Value]) -> None:
-    ptx(f"cp.async.bulk.prefetch.tensor.4d.L2.global [$0, {names(1, 4)}];", descriptor, *corner)
+    ptx(f"cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global [$0, {names(1, len(corner))}];", descriptor, *corner)
 
 
 def prefetch_descriptor(descriptor: Value) -> None:

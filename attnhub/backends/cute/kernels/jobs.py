@@ -185,8 +185,7 @@ def merge(roster: Roster, sequences: Value, heads: Value, out: Tokens, lse: Toke
         normal = select(total.get() == 0.0, 0.0, hw.approximate("rcp", total.get()))
         target, size = out.at(job.slot, job.token + token, head), ITEM_SIZES[dtype]
         for column, four in zip(columns.ravel(), each(operator.mul, sums.get(), normal), strict=True):
-            for n in (0, 2):
-                hw.store_as(target + (column + n) * size, four[n : n + 2], dtype)
+            hw.store_as(target + column * size, four, dtype)
         if lse is not None:
             row_lse = level.get() + hw.approximate("lg2", total.get()) * (1 / LOG2_E)
             hw.store(lse.at(job.slot, job.token + token, head), [row_lse], only_if=hw.lane() == 0)

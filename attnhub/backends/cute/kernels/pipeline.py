@@ -12,6 +12,7 @@ from attnhub.backends.cute.kernels.flow import Var, select, when
 from attnhub.backends.cute.static import GROUP, Static
 
 _PLANNED = 8  # steps by which the planner may lead the loader
+TRANSPOSERS = 2  # warps
 CONSUMERS = 15  # the named barrier at which they all meet
 
 
@@ -80,11 +81,14 @@ class Shared:
         self._base, self._used = cute.arch.get_dyn_smem(Int8, 1024).toint(), 0
         config, warps = c.config, 4 * c.config.groups
         sizes = [(config.own_stages, sum(c.own_sizes)), *((config.stages, tile.size) for tile in c.walked)]
-        own, first, second, exchanged = [(*x, self._take(x[0] * x[1])) for x in (*sizes, (2, c.exchanged_bytes))]
+        sizes += [(config.stages, c.transposed.size), (2, c.exchanged_bytes)]
+        own, first, second, transposed, exchanged = [(*x, self._take(x[0] * x[1])) for x in sizes]
         self.dq, self.stats = self._take(warps * c.dq_bytes), self._take(config.stages * c.stats_bytes)
         self._arrivals: list[tuple[Value, int]] = []
         self.own = self._ring(*own, 16, (1, warps if c.direct else 1, warps))
-        self.walked = [self._ring(*first, 16, (1, warps)), self._ring(*second, 0, (1, warps))]
+        self.walked = [self._ring(*first, 16, (1, warps))]
+        self.walked.append(self._ring(*second, 16, (1, TRANSPOSERS)) if c.fp8 else self._ring(*second, 0, (1, warps)))
+        self.second = self._ring(*transposed, 0, (TRANSPOSERS, warps)) if c.fp8 else self.walked[1]  # for consumers
         self.exchanged = self._ring(*exchanged, 0, (4, 4) if config.paired else (warps,))
         self.planned = self._ring(_PLANNED, 0, 0, 32, (1, 1))
         self.landed = self._ring(1, 0, 0, 0, (1,))  # for a tile that the loader must clean before it is full

@@ -1,7 +1,7 @@
 """Divides a block's warps, and has what the consumers of every kernel share.
 
-The first warpgroup keeps few registers. In it, one warp plans steps, one loads their tiles and one stores results. Each
-other warpgroup is a consumer, which owns 64 rows and does all the arithmetic.
+The first warpgroup keeps few registers. In it, one warp plans steps, one loads their tiles and one stores results, or
+else two transpose an fp8 v. Each other warpgroup is a consumer, which owns 64 rows and does all the arithmetic.
 """
 
 from __future__ import annotations
@@ -17,10 +17,11 @@ from attnhub.backends.cute.kernels import Value, Values, tiles, transfers
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import each, select, times, when
 from attnhub.backends.cute.kernels.jobs import Delivery
-from attnhub.backends.cute.kernels.pipeline import CONSUMERS, Cursor, Shared, Stage, Turns
+from attnhub.backends.cute.kernels.pipeline import CONSUMERS, TRANSPOSERS, Cursor, Shared, Stage, Turns
 from attnhub.backends.cute.kernels.planner import Item, Step, plan
 from attnhub.backends.cute.kernels.rows import Rows, rows_of
 from attnhub.backends.cute.kernels.tiles import Operand
+from attnhub.backends.cute.kernels.transposer import in_order, transpose
 from attnhub.backends.cute.static import GROUP, Static
 from attnhub.plugin import ITEM_SIZES
 
@@ -55,7 +56,7 @@ class Consumer:
         self.shared, self.group = shared, warp >> 2
         self.warp = warp & 3 if c.config.paired else warp  # owns 16 rows
         self._maps, self._work, self._c = maps, work, c
-        self.own, self.first, self.second = map(Cursor, (shared.own, *shared.walked))
+        self.own, self.first, self.second = map(Cursor, (shared.own, shared.walked[0], shared.second))
         self.turns = Turns(self.group, c)
 
     def item(self, stage: Stage) -> Item:
@@ -104,9 +105,10 @@ class Consumer:
             size = ITEM_SIZES[dtype]
             for row, (start, kept) in enumerate(rows):
                 with when(kept):
-                    first = start + (hw.lane() & 3) * 2 * size
-                    for n, pair in enumerate(times(values, factor)[row].reshape(-1, 2)):
-                        hw.store_as(first + 8 * size * n, pair, dtype)
+                    scaled, together = times(values, factor)[row], 4 if self._c.fp8 else 2
+                    first = start + (hw.lane() & 3) * together * size
+                    for n, adjacent in enumerate((in_order(scaled) if self._c.fp8 else scaled).reshape(-1, together)):
+                        hw.store_as(first + 4 * together * size * n, adjacent, dtype)
 
 
 def divide_roles(consume: Callable[[Consumer], None], maps: Maps, work: Work, c: Static) -> None:
@@ -126,6 +128,9 @@ def divide_roles(consume: Callable[[Consumer], None], maps: Maps, work: Work, c:
         if not c.direct:
             with when(warp == 2):
                 transfers.store(shared, maps, work, c)
+        if c.fp8:
+            with when(warp >= 4 - TRANSPOSERS):
+                transpose(shared, 3 - warp, c)
 
     def consumers() -> None:
         cute.arch.setmaxregister_increase(c.config.consumer_registers)

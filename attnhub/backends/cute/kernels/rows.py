@@ -39,7 +39,8 @@ def scope_of(data: Data, graphs: Graphs, side: str, slot: Value, token: Value) -
 
 def solve(at: Scope, graphs: Graphs) -> Rows:
     offset = getattr(graphs.sequences, f"{graphs.other}_start")
-    state = expr.where(graphs.sequences.faulty, FAULTY, expr.where(valid(graphs.own), VALID, PADDING))
+    faulty = graphs.sequences.faulty & (expr.TRUE if graphs.own_keys else graphs.sequences.owns)
+    state = expr.where(faulty, FAULTY, expr.where(valid(graphs.own), VALID, PADDING))
     start, stop = at(graphs.start + offset), at(graphs.stop + offset)
     return Rows(at(expr.b), each(Int32, start), each(lambda a, b: Int32(most(a, b)), start, stop), at(state))
 

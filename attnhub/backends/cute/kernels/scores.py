@@ -8,13 +8,13 @@ import math
 import operator
 from collections.abc import Callable
 
-from cutlass import Float32, Int32
+from cutlass import Float32, Int32, cute
 
 from attnhub.backends.common import Factors
 from attnhub.backends.cute.arguments import Work
 from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.flow import array, each, either, least, most, select
+from attnhub.backends.cute.kernels.flow import array, each, either, fold, least, most, select, times
 from attnhub.backends.cute.kernels.graph import Scope
 from attnhub.backends.cute.kernels.planner import PARTIAL, REST, Step
 from attnhub.backends.cute.kernels.roles import Owned
@@ -43,14 +43,24 @@ class Entries:
         if (rest := c.graphs.rest) is not None:
             self._words = either(step.has(REST), lambda: self._words_with(self._at.given()(rest)), self._words)
 
+    def scaled(self, products: Values, factors: Factors) -> tuple[Values, Values]:
+        """With the scales applied, to the products or else to the factor that takes scores to base 2."""
+        c, scales = self._c, self._c.graphs.scales
+        if scales is None or scales.products is expr.ONE:
+            return products, factors.to_log2
+        scale = self._at(scales.products)
+        if c.shape != "plain" or c.natural:
+            return times(products, scale), factors.to_log2
+        joined = times(scale, factors.to_log2)
+        unfit = cute.arch.vote_any_sync(fold(operator.or_, each(lambda x: x < 1e-30, joined)))  # It must be positive.
+        return either(unfit, lambda: times(products, scale), products), each(select, unfit, factors.to_log2, joined)
+
     def scores(self, products: Values, factors: Factors, *, whole: bool = False) -> tuple[Values, Values | None]:
         """They are -inf where hidden, unless the step is known to be `whole`.
 
         With them come their slopes by the products, but for the factor `scale`.
         """
         c, graphs, s, slope = self._c, self._c.graphs, products, None
-        if graphs.scales is not None and graphs.scales.products is not expr.ONE:
-            s = each(operator.mul, s, self._at(graphs.scales.products))
         if c.shape != "plain":
             s = each(operator.mul, s, factors.inner)
         if c.shape == "softcap":

@@ -28,7 +28,7 @@ def level_of(s: Value, to_log2: Value, natural: bool) -> Value:
 def weights(s: Values, to_log2: Value, level: Values, natural: bool) -> Values:
     if natural:
         return each(lambda x, shift: hw.exp2((x - shift) * LOG2_E), s, level)
-    return each(lambda x, shift: hw.exp2(hw.fma(x, to_log2, shift)), s, each(operator.neg, level))
+    return each(lambda x, factor, shift: hw.exp2(hw.fma(x, factor, shift)), s, to_log2, each(operator.neg, level))
 
 
 def over_rows(function: Callable[[Value, Value], Value], x: Values, chains: int = 2) -> Values:
@@ -53,7 +53,9 @@ class Softmax:
 
     def __init__(self, natural: bool) -> None:
         self._natural, self._wary = natural, Var(Int32(1))
-        self._level, self._shift, self._sum = (Var(array([Float32(x)] * 2, 2, 1)) for x in (-math.inf, 0.0, 0.0))
+        self._level, self._peak, self._shift, self._sum = (
+            Var(array([Float32(x)] * 2, 2, 1)) for x in (-math.inf, -math.inf, 0.0, 0.0)
+        )
 
     def absorb(
         self, scores: Callable[[bool], Values], masked: Value, to_log2: Value, keep: Callable[[Values], None]
@@ -76,8 +78,7 @@ class Softmax:
             self._wary.set(_any(each(lambda x: x > _LARGEST, weigh(scores(True)))))
         with when(self._wary.get() != 0):
             s = scores(False)
-            row_max = over_quad(cute.arch.fmax, over_rows(cute.arch.fmax, s, chains=4))
-            old, new = self._level.get(), each(level_of, row_max, to_log2, self._natural)
+            old, new = self._level.get(), self._highest(s, to_log2)
             grows = each(lambda a, b: b > a + _SLACK, old, new)
             rescale.set(self._move_to(each(select, grows, new, old)))
             weigh(s)
@@ -85,6 +86,24 @@ class Softmax:
             self._wary.set(_any(each(lambda level: level == -math.inf, self._level.get())) | (grew.get() != 0))
         self._sum.set(each(hw.fma, self._sum.get(), rescale.get(), sums.get()))
         return rescale.get(), grew.get() != 0
+
+    def absorb_for_fp8(self, s: Values, to_log2: Values, keep: Callable[[Values], None]) -> Values:
+        """Likewise, with a level that gives each step's own max a weight of 256. It only gives the factor.
+
+        By the row's max, the weights of a long tail would round to 0. A step 2^-40 below that no longer matters.
+        """
+        bit, highest = 1 / LOG2_E if self._natural else 1.0, self._highest(s, to_log2)
+        self._peak.set(each(cute.arch.fmax, self._peak.get(), highest))
+        level = each(lambda x, peak: cute.arch.fmax(x, peak - 40 * bit) - 8 * bit, highest, self._peak.get())
+        rescale = self._move_to(level)
+        p = weights(s, to_log2, self._shift.get(), self._natural)
+        keep(p)
+        self._sum.set(each(hw.fma, self._sum.get(), rescale, over_rows(operator.add, p)))
+        return rescale
+
+    def _highest(self, s: Values, to_log2: Values) -> Values:
+        row_max = over_quad(cute.arch.fmax, over_rows(cute.arch.fmax, s, chains=4))
+        return each(level_of, row_max, to_log2, self._natural)
 
     def finish(self, sink: Values | None) -> tuple[Values, Values]:
         """The factor that normalises the weights, and lse: 0 and -inf for a row with no key. Then it starts again."""
@@ -96,6 +115,7 @@ class Softmax:
         unit = 1.0 if self._natural else 1 / LOG2_E
         lse = each(lambda level, x: level * unit + hw.approximate("lg2", x) * (1 / LOG2_E), self._level.get(), total)
         self._level.set(-math.inf)
+        self._peak.set(-math.inf)
         self._sum.set(0.0)
         self._wary.set(1)
         return each(lambda x, y: select(x == 0.0, 0.0, y * hw.approximate("rcp", x)), total, share), lse

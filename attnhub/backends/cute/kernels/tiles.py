@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from cutlass import Boolean, Float32
+from cutlass import Boolean, Float32, Int32
 
 from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import array, each, when
 from attnhub.backends.cute.kernels.mlir_private import ptx
 from attnhub.backends.cute.static import Tile
+from attnhub.plugin import FP8
 
 
 class Operand(NamedTuple):
@@ -50,16 +51,17 @@ def matmul(a: Operand | Values, b: Operand, onto: Values | int, dtype: str, adds
     fresh = isinstance(onto, int)
     size = onto // 2 if isinstance(onto, int) else onto.size
     inputs = [Boolean(not fresh and adds), _descriptor(b), *([_descriptor(a)] if isinstance(a, Operand) else _flat(a))]
-    shape, half = f"m64n{2 * size}k16", hw.HALVES[dtype]
+    depth, kind = (32, "e4m3") if dtype == FP8 else (16, hw.HALVES[dtype])
     lines = ["wgmma.fence.sync.aligned;"]
     for n, offset in enumerate(b.offsets):
         lines.append(_advanced("b", size + 1, b, offset))
         if isinstance(a, Operand):
             lines.append(_advanced("a", size + 2, a, a.offsets[n]))
-        left, flips = ("a", f"{a.transposed:d}, ") if isinstance(a, Operand) else (hw.names(size + 2 + 4 * n, 4), "")
+        left = "a" if isinstance(a, Operand) else hw.names(size + 2 + 4 * n, 4)
+        flips = "".join(f", {x.transposed:d}" for x in (a, b) if isinstance(x, Operand) and dtype != FP8)
         lines.append(
-            f"wgmma.mma_async.sync.aligned.{shape}.f32.{half}.{half} {hw.names(0, size)}, {left}, b, "
-            f"{1 if n else f'${size}'}, 1, 1, {flips}{b.transposed:d};"
+            f"wgmma.mma_async.sync.aligned.m64n{2 * size}k{depth}.f32.{kind}.{kind} {hw.names(0, size)}, {left}, b, "
+            f"{1 if n else f'${size}'}, 1, 1{flips};"
         )
     code = "\n".join(["{ .reg .b32 low; .reg .b64 a, b;", *lines, "wgmma.commit_group.sync.aligned; }"])
     return shaped(ptx(code, *inputs, gives=[Float32] * size) if fresh else ptx(code, *inputs, changes=_flat(onto)))
@@ -86,7 +88,9 @@ def spill(address: Value, x: Values) -> None:
 
 
 def packed(x: Values, dtype: str) -> Values:
-    """Padded to a multiple of 16 columns."""
+    """Padded to a multiple of 16 columns. In fp8, of each 16 a thread's four then count as adjacent."""
+    if dtype == FP8:
+        return each(hw.pack_fp8, *(x[:, n::4] for n in range(4)))
     pairs = each(lambda low, high: hw.pack(low, high, dtype), x[:, ::2], x[:, 1::2])
     return np.concatenate([pairs, pairs[:, : pairs.shape[1] % 2]], axis=1)
 
@@ -101,6 +105,14 @@ def write(tile: Tile, address: Value, warp: Value, pairs: Values) -> None:
     """A warp's 16 rows."""
     for n, at in enumerate(_matrix_rows(tile, address, warp)):
         ptx(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {hw.names(1, 4)};", at, *_flat(pairs)[4 * n : 4 * n + 4])
+
+
+def read_transposed(tile: Tile, address: Value, first_row: int, chunk: Value) -> list[Value]:
+    """Of 32 rows and the `chunk`th 8 columns: for each 8 rows, column `lane // 4` of the two from `2 * (lane % 4)`."""
+    row, per_panel = (first_row + hw.lane()) * tile.row_bytes, tile.panel // 8
+    turned = ((chunk ^ hw.lane() * tile.row_bytes >> 7) & per_panel - 1) << 4
+    at = address + (chunk >> per_panel.bit_length() - 1) * tile.panel_bytes + row + turned
+    return ptx(f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {hw.names(0, 4)}, [$4];", at, gives=[Int32] * 4)
 
 
 def write_transposed(address: Value, pairs: Values) -> None:

@@ -50,7 +50,7 @@ def load(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
                 source = at._replace(slot=page, token=place)
             with when(hw.elected()):
                 for tile, address, descriptor in parts:
-                    for panel, corner in _panels(tile, address + n * c.run * tile.row_bytes, source):
+                    for panel, corner in _panels(tile, address + n * c.run * tile.row_bytes, source, c):
                         hw.copy_in(panel, descriptor, corner, barrier)
         if with_stats:
             with when(hw.elected()):
@@ -77,13 +77,8 @@ def load(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
             stage = first.take()
             fill(stage, step, [(c.walked[0], stage.data, maps.walked[0])], dirty(step, DIRTY, not c.forward), runs)
             stage, at = second.take(), Step(*late.get()) if c.forward else step
-            fill(
-                stage,
-                at,
-                [(c.walked[1], stage.data, maps.walked[1])],
-                dirty(at, DIRTY, True),
-                late_runs and late_runs.get(),
-            )
+            parts, noted = [(c.walked[1], stage.data, maps.walked[1])], at._replace(flags=step.flags)  # to say DONE
+            fill(stage, noted, parts, dirty(at, DIRTY, True), late_runs and late_runs.get())
         late.set(array(step))
         if late_runs is not None:
             late_runs.set(runs)
@@ -101,7 +96,7 @@ def store(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
             hw.wait(stage.ready, phase)
             with when(hw.elected()):
                 for tile, address, descriptor in zip(c.results, own_addresses(stage, c), maps.results, strict=False):
-                    for panel, corner in _panels(tile, address, item):
+                    for panel, corner in _panels(tile, address, item, c):
                         hw.copy_out(panel, descriptor, corner)
                 hw.wait_until_copied_out()
             hw.arrive(stage.empty)
@@ -112,13 +107,13 @@ def prefetch(item: Item, maps: Maps, c: Static) -> None:
     """With one stage for the owned tiles the consumers wait while they load, so they come as far as L2 beforehand."""
     with when(c.config.own_stages == 1 and hw.elected()):
         for tile, descriptor in zip(c.own, maps.own, strict=True):
-            for _, corner in _panels(tile, 0, item):
+            for _, corner in _panels(tile, 0, item, c):
                 hw.prefetch_tile(descriptor, corner)
 
 
-def _panels(tile: Tile, address: Value, at: Item | Step) -> list[tuple[Value, list[Value]]]:
+def _panels(tile: Tile, address: Value, at: Item | Step, c: Static) -> list[tuple[Value, list[Value]]]:
     return [
-        (address + n * tile.panel_bytes, [Int32(n * tile.panel), at.head, at.token, at.slot])
+        (address + n * tile.panel_bytes, c.corner(Int32(n * tile.panel), at.head, at.token, at.slot))
         for n in range(tile.panels)
     ]
 
@@ -132,6 +127,6 @@ def _clean(parts: Sequence[tuple[Tile, Value, Value]], at: Item | Step, side: st
         with when(unused), count(0, shape.row_bytes, 16) as chunk:
             within = row * shape.row_bytes + ((chunk + 16 * row) & shape.row_bytes - 1)  # spread over the banks
             for tile, address, _ in parts:
-                for panel, _ in _panels(tile, address, at):
+                for panel, _ in _panels(tile, address, at, c):
                     hw.store(panel + within, [Int32(0)] * 4)
     hw.publish()

@@ -64,7 +64,8 @@ def _attend(
 ) -> tuple[Tile, Block]:
     """The owned rows' out and lse, over this split's keys."""
     q_tile = tiles.load(x.q, to_read(own, c.walk), c.d)
-    fp8: tl.constexpr = q_tile[0].dtype.is_fp8()
+    # An fp8 matmul needs v transposed, which takes Triton longer than all the rest.
+    weighted_in: tl.constexpr = tl.float16 if q_tile[0].dtype.is_fp8() else q_tile[0].dtype
     if c.walk.hooks.has_scales:
         inner, outer = c.walk.hooks.scales(data, own.rows.b, own.index)
         inner += tl.zeros((c.walk.own.tile,), tl.float32)
@@ -72,7 +73,6 @@ def _attend(
         _, first_key, stop_key = c.walk.hooks.in_use(data, own.at.slot)
 
     state, total = softmax.start(c.walk.own.tile), tiles.zeros(c.walk.own.tile, c.d_v)
-    peak = state.row_max
     if own.first_step < own.stop_step:
         for n in range(own.first_step, own.stop_step):
             step = step_to(n, data, tables, own, c.walk)
@@ -82,21 +82,18 @@ def _attend(
                 keep = spot.keep if c.walk.hooks.starts_at_zero else spot.keep & (keys >= first_key)
                 spot = pages.locate(x.table, own.at.slot, own.at.head, keys, keep, c.page_shift)
             k_tile, v_tile = tiles.load(x.k, spot, c.d), tiles.load(x.v, spot, c.d_v)
-            products = tiles.pair_products(q_tile, tiles.like(k_tile, q_tile, False), c.precision)
+            products = tiles.pair_products(q_tile, tiles.widen(k_tile, q_tile[0].dtype, False), c.precision)
             if c.walk.hooks.has_scales:
                 products *= inner[:, None]
             pairs = Pairs(data, own.rows, own.index, step.index, step.first)
             s = scores_of(products, factors, pairs, step.partial, c).s
-            if fp8:
-                state, p, rescale, peak = softmax.absorb_for_fp8(state, peak, s, factors.to_log2, c.natural)
-            else:
-                state, p, rescale = softmax.absorb(state, s, factors.to_log2, c.natural)
-            total = tiles.rescale(total, rescale)
-            total = tiles.accumulate(total, drop(p, pairs, c), tiles.like(v_tile, q_tile, c.ptx), c.precision)
+            state, p, rescale = softmax.absorb(state, s, factors.to_log2, c.natural)
+            v_tile = tiles.widen(v_tile, weighted_in, c.ptx)
+            total = tiles.accumulate(tiles.rescale(total, rescale), drop(p, pairs, c), v_tile, c.precision)
 
     alive = own.rows.start < own.rows.stop
     state = Softmax(tl.where(alive, state.row_max, float("-inf")), tl.where(alive, state.row_sum, 0.0))
-    share = factors.kept / softmax.FP8_WEIGHT if fp8 else factors.kept
+    share = factors.kept
     if c.walk.hooks.has_scales:
         share *= outer
     share = tl.where(alive, share, 0.0)
@@ -108,6 +105,7 @@ def _attend(
     factor, row_lse = softmax.finish(state, c.natural)
     faulty = own.rows.state == FAULTY
     if x.table is not None:
-        faulty |= pages.any_lost(x.table, own.at.slot, first_key, stop_key, own.at.split, splits)
+        lost = pages.any_lost(x.table, own.at.slot, first_key, stop_key, own.at.split, splits)
+        faulty |= lost & c.walk.hooks.owns(data, own.at.slot, own.index)
     poison = tl.where(faulty, float("nan"), 0.0)
     return tiles.settle(total, factor * share + poison, c.walk.scrubs), row_lse + poison

@@ -12,8 +12,6 @@ import triton.language as tl
 from attnhub.backends.triton.kernels import Block
 from attnhub.backends.triton.kernels.scores import LOG2_E
 
-FP8_WEIGHT = tl.constexpr(256.0)
-
 
 class Softmax(NamedTuple):
     row_max: Block  # a level
@@ -38,28 +36,7 @@ def start(rows: tl.constexpr) -> Softmax:
 @triton.jit
 def absorb(state: Softmax, s: Block, to_log2: Block, natural: tl.constexpr) -> tuple[Softmax, Block, Block]:
     """The new state, the weights of `s`, and the factor that brings earlier weights to their scale."""
-    return _move_to(tl.maximum(state.row_max, level(tl.max(s, 1), to_log2, natural)), state, s, to_log2, natural)
-
-
-@triton.jit
-def absorb_for_fp8(
-    state: Softmax, peak: Block, s: Block, to_log2: Block, natural: tl.constexpr
-) -> tuple[Softmax, Block, Block, Block]:
-    """Likewise, and the row's new `peak`. The level follows each tile's own max, which gets `FP8_WEIGHT`.
-
-    By the row's max, the weights of a long tail would round to 0. A tile 2^-40 below the peak no longer matters.
-    """
-    bit: tl.constexpr = 1 / LOG2_E if natural else 1.0
-    highest = level(tl.max(s, 1), to_log2, natural)
-    peak = tl.maximum(peak, highest)
-    state, p, rescale = _move_to(tl.maximum(highest, peak - 40 * bit), state, s, to_log2, natural)
-    return state, p * FP8_WEIGHT, rescale, peak
-
-
-@triton.jit
-def _move_to(
-    row_max: Block, state: Softmax, s: Block, to_log2: Block, natural: tl.constexpr
-) -> tuple[Softmax, Block, Block]:
+    row_max = tl.maximum(state.row_max, level(tl.max(s, 1), to_log2, natural))
     shift = tl.where(row_max == float("-inf"), 0.0, row_max)  # No key seen yet: -inf minus -inf is NaN.
     p = weights(s, to_log2, shift[:, None], natural)
     rescale = weights(state.row_max, 1.0, shift, natural)

@@ -111,15 +111,15 @@ def cast(tile: Tile, dtype: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def like(tile: Tile, other: Tile, pinned: tl.constexpr) -> Tile:
-    """Widens an fp8 tile. Triton's own way to bfloat16 takes an instruction that runs at an eighth of the full rate.
+def widen(tile: Tile, dtype: tl.constexpr, pinned: tl.constexpr) -> Tile:
+    """From fp8. Triton's own way to bfloat16 takes an instruction that runs at an eighth of the full rate.
 
     Unless it is `pinned`, Triton moves the widening past the change of layout, which transposes byte by byte.
     """
-    if tile[0].dtype != other[0].dtype:
+    if tile[0].dtype != dtype:
         tile = [part.to(tl.float16) for part in tile]
-        if other[0].dtype == tl.bfloat16:
-            tile = cast(tile, tl.bfloat16)
+        if dtype == tl.bfloat16:
+            tile = cast(tile, dtype)
         if pinned:
             tile = [tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 2) for x in tile]
     return tile
@@ -163,8 +163,5 @@ def accumulate(total: Tile, weights: Block, tile: Tile, precision: tl.constexpr)
     weights = weights.to(tile[0].dtype)
     updated = ()
     for n in tl.static_range(len(tile)):
-        if weights.dtype.is_fp8():  # Hopper's fp8 sums keep some 14 bits, so each tile's starts from 0.
-            updated += (tl.dot(weights, tile[n], total[n], max_num_imprecise_acc=weights.shape[1]),)
-        else:
-            updated += (tl.dot(weights, tile[n], total[n], input_precision=precision),)
+        updated += (tl.dot(weights, tile[n], total[n], input_precision=precision),)
     return updated

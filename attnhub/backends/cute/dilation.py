@@ -1,0 +1,34 @@
+"""A mask that keeps only pairs with i % n == j % n parts each sequence into n that never meet."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+
+from attnhub.backends.common import remainder_tests, rewritten
+from attnhub.plugin import Problem, Sequences, expr
+
+
+def by_remainder(p: Problem) -> Problem:
+    """With those as its sequences, where n is a power of two that divides the lengths. q, k and v keep their shapes."""
+    for test, first, second in remainder_tests(p.mask) if p.layout != "packed" and not p.pages else ():
+        n = first.args[1].value if first.args[1] is second.args[1] and first.args[1].op == "const" else 0
+        if n.bit_count() == 1 and 1 < n <= p.sq // 32 and p.sq % n == p.sk % n == 0 and p.mask is not None:
+            others = functools.reduce(operator.and_, (x for x in expr.conjuncts(p.mask) if x is not test), expr.TRUE)
+            return _parted(dataclasses.replace(p, mask=None if others is expr.TRUE else others), n)
+    return p
+
+
+def period_of(p: Problem) -> int:
+    """The n of a problem that `by_remainder` has given, or 1."""
+    return 1 if p.layout == "packed" or p.q.shape[0] == p.b else int(p.b // p.q.shape[0])
+
+
+def _parted(p: Problem, n: int) -> Problem:
+    b, remainder = expr.b // n, expr.b % n
+    _, q_len, _, kv_len, faulty, _ = expr.rewrite(p.sequences, lambda part, _: b if part is expr.b else None)
+    whole = {expr.b: b, expr.q_len: q_len, expr.kv_len: kv_len} | {x: x * n + remainder for x in (expr.i, expr.j)}
+    q_len, kv_len = ((length - remainder + (n - 1)) // n for length in (q_len, kv_len))
+    sequences = Sequences(expr.ZERO, q_len, expr.ZERO, kv_len, faulty)
+    return rewritten(p, whole, b=p.b * n, sq=p.sq // n, sk=p.sk // n, sequences=sequences)
