@@ -148,6 +148,7 @@ def test_empty_arrays_are_valid_with_every_mask(b, sq, sk):
         "README.md",
         "docs/spec.md",
         "docs/masks.md",
+        "docs/inference.md",
         "docs/transformers.md",
         "docs/jax.md",
         "docs/context-parallel.md",

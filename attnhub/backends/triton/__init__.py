@@ -50,7 +50,6 @@ class Triton(Backend):
     name = "triton"
     api_version = 1
     symbolic_sizes = True
-    version = "2"
     capabilities = tuple(
         dataclasses.replace(declared, **changes)
         for declared in (_FROM_TORCH, _FROM_JAX, _INTERPRETED)
