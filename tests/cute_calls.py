@@ -52,7 +52,9 @@ CALLS = {
     ),
     "one_long_cache": Call(2, 5000, group=4, d=136, mask=CAUSAL, align="end", loss=None),
     "fp8": Call(300, 700, group=2, d=128, dtype=FP8, mask=CAUSAL, align="end", sinks=sinks(2), values=SHARP, loss=None),
-    "fp8_in_pages": paged(Call(0, 0, d=48, d_v=80, dtype=FP8, out_dtype=FP8, softcap=9.0, loss=None), Pages(16), 1, (1500, 1, 33)),
+    "fp8_in_pages": paged(
+        Call(0, 0, d=48, d_v=80, dtype=FP8, out_dtype=FP8, softcap=9.0, loss=None), Pages(16), 1, (1500, 1, 33)
+    ),
     "float32_out": Call(130, 300, d=8, out_dtype="float32", loss=None),
     "float64_out": Call(130, 300, d=136, out_dtype="float64", loss=None),
 }

@@ -5,13 +5,14 @@ Each ladder runs from large tiles to small, and offers the first of its rungs th
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from attnhub.backends.common import is_decoding
 from attnhub.backends.cute.dilation import by_remainder
 from attnhub.backends.cute.schedule import BackwardConfig, microseconds, reads_each_entry, static_for
-from attnhub.backends.cute.static import Config, Static
+from attnhub.backends.cute.static import Config, Static, panel_for
 from attnhub.plugin import FP8, Candidate, Problem, expr
 
 SHARED_BYTES = 228 * 1024  # of a multiprocessor. The driver takes 1 KB for each block.
@@ -59,12 +60,10 @@ _JOBS = (
         _C(128, 96, 1, 2, jobs=2, turns=True),
         _C(128, 64, 1, 2, jobs=2, turns=True),
     ],
-    [_C(64, 64, 2, 2, resident=2, producer=56, jobs=2)],
-    [_C(64, 64, 1, 3, resident=2, producer=56, jobs=4)],
+    [_C(64, 64, 2, 2, resident=2, producer=56, jobs=1), _C(64, 32, 2, 2, resident=2, producer=56, jobs=1)],
+    [_C(64, 64, 2, 2, resident=2, producer=56, jobs=3)],
 )
-_FP8 = (
-    [_C(128, 128, 2, 3, turns=True), _C(128, 96, 2, 3, turns=True), _C(128, 64, 2, 3, turns=True), _C(128, 32, 2, 3)],
-)
+_FP8 = [_C(128, step, 2, 3) for step in (128, 96, 64, 32)]
 _DQ = [
     _C(128, 128, 2, 4),
     _C(128, 96, 2, 2, turns=True),
@@ -94,29 +93,33 @@ _WHOLE = (
 
 def candidates(p: Problem) -> list[Candidate]:
     p = by_remainder(p)
-    found = _forward(p) if p.which == "forward" else _backward(p)
-    return [Candidate(config, microseconds(p, config)) for config in found]
+    offer = _forward if p.which == "forward" else _backward
+    wasteful = panel_for(p.d, p.d_v) < 64 < min(p.d, p.d_v) and p.dtype != FP8
+    found = (config for broad in (False, True)[: 1 + wasteful] for config in offer(p, broad))
+    return [Candidate(config, microseconds(p, config)) for config in dict.fromkeys(found)]
 
 
-def _forward(p: Problem) -> list[Config]:
-    plain, cut = (_FP8, [[replace(x, jobs=2) for x in _FP8[0]]]) if p.dtype == FP8 else (_FORWARD, _JOBS)
+def _forward(p: Problem, broad: bool) -> list[Config]:
+    plain, cut = ([_FP8], [[replace(x, jobs=2) for x in _FP8]]) if p.dtype == FP8 else (_FORWARD, _JOBS)
     ladders = cut if p.pages else (*plain, *cut) if is_decoding(p) else plain
-    long, *short = (_first(p, ("out",), ladder) for ladder in ladders)
+    long, *short = (_first(p, broad, ("out",), ladder) for ladder in ladders)
     return [long or ladders[0][-1], *filter(None, short)]
 
 
-def _backward(p: Problem) -> list[BackwardConfig]:
-    found = [BackwardConfig(_first(p, ("dq",), _DQ) or _DQ[-1], _first(p, ("dk", "dv"), _DKV) or _DKV[-1])]
+def _backward(p: Problem, broad: bool) -> list[BackwardConfig]:
+    first = functools.partial(_first, p, broad)
+    found = [BackwardConfig(first(("dq",), _DQ) or _DQ[-1], first(("dk", "dv"), _DKV) or _DKV[-1])]
     for ladder in _SMALL:
-        if (dq := _first(p, ("dq",), ladder)) and (dkv := _first(p, ("dk", "dv"), ladder)):
+        if (dq := first(("dq",), ladder)) and (dkv := first(("dk", "dv"), ladder)):
             found.append(BackwardConfig(dq, dkv))
     alone = [] if "deterministic" in p.features else [_ADDING_DQ]
     alone += [ladder for ladder in _WHOLE if p.layout != "packed" and p.sk <= ladder[0].rows]
-    return found + [BackwardConfig(None, x) for ladder in alone if (x := _first(p, ("dq", "dk", "dv"), ladder))]
+    return found + [BackwardConfig(None, x) for ladder in alone if (x := first(("dq", "dk", "dv"), ladder))]
 
 
-def _first(p: Problem, makes: tuple[str, ...], ladder: Sequence[Config]) -> Config | None:
-    return next((config for config in ladder if _fits(static_for(p, makes, config))), None)
+def _first(p: Problem, broad: bool, makes: tuple[str, ...], ladder: Sequence[Config]) -> Config | None:
+    rungs = (replace(config, broad=broad) for config in ladder)
+    return next((config for config in rungs if _fits(static_for(p, makes, config))), None)
 
 
 def _fits(c: Static) -> bool:

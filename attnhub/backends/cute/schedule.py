@@ -90,8 +90,8 @@ def _kernel_time(p: Problem, c: Static) -> float:
         "dk" if graphs.own_keys else c.makes[0]
     ]
     entry = max(
-        (width + 1.3 * p.d * c.shares_dq) * (2.2e-7 if c.fp8 else 3.4e-7),
-        5.6e-5 if c.fp8 else 7e-5 if c.forward else 9e-5,
+        (width + 1.3 * p.d * c.shares_dq) * 3.4e-7,
+        7e-5 if c.forward else 9e-5,
     ) * _hindrance(p, c)
     step, item = (
         config.rows * config.step * entry + 0.1 / config.resident,
@@ -101,6 +101,7 @@ def _kernel_time(p: Problem, c: Static) -> float:
     alone = found.longest_steps / found.splits * step * 2 / config.groups + item
     # Of the pass's least traffic, each of two kernels has three quarters. The float32 dq costs passes of its own.
     memory = p.bytes_moved / 2.3e4 / p.device.cores * (1 if c.forward or c.shares_dq else 0.75)
+    memory *= 0.85 if config.broad else 1
     around = 5 + memory * p.group / (p.group + 1) * 2 if c.shares_dq and not config.whole else 0
     uneven = 1.25 if is_decoding(p) and is_ragged(p) and not config.jobs else 1
     return 2 + math.cbrt(max(spread, alone) ** 3 + memory**3) * uneven + around + 5 * (found.splits > 1)

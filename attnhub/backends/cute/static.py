@@ -38,11 +38,12 @@ class Config:
     turns: bool = True  # the groups take turns at the tensor cores
     paired: bool = False  # two groups own the same 64 keys, one for dk and one for dv
     whole: bool = False  # a block owns all of a sequence's keys, so it finds the stats itself and its dq is final
+    broad: bool = False  # panels have 64 columns even if that wastes memory: TMA's time goes by rows, not bytes
     jobs: int = 0  # for each resident block, into which the device cuts the forward pass; 0 for none
 
     def __str__(self) -> str:
         marks = f"x{self.resident}" * (self.resident > 1) + "t" * self.turns + "p" * self.paired + "w" * self.whole
-        marks += f"j{self.jobs}" * (self.jobs > 0)
+        marks += "b" * self.broad + f"j{self.jobs}" * (self.jobs > 0)
         return f"{self.rows}x{self.step}s{self.own_stages}{self.stages}r{self.producer_registers}{marks}"
 
     @property
@@ -305,5 +306,5 @@ class Static:
         return staged + 2 * self.exchanged_bytes + 4 * config.groups * self.dq_bytes + 544
 
     def _tiles(self, rows: int, widths: tuple[int, ...], *, queries: bool) -> tuple[Tile, ...]:
-        panel = panel_for(self.d >> self.fp8, self.d_v >> self.fp8)
+        panel = 64 if self.config.broad else panel_for(self.d >> self.fp8, self.d_v >> self.fp8)
         return tuple(Tile(rows, width >> self.fp8, panel, self.fold if queries else 1) for width in widths)

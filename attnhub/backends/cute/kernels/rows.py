@@ -41,7 +41,9 @@ def solve(at: Scope, graphs: Graphs) -> Rows:
     offset = getattr(graphs.sequences, f"{graphs.other}_start")
     faulty = graphs.sequences.faulty & (expr.TRUE if graphs.own_keys else graphs.sequences.owns)
     state = expr.where(faulty, FAULTY, expr.where(valid(graphs.own), VALID, PADDING))
-    start, stop = at(graphs.start + offset), at(graphs.stop + offset)
+    # The pages that a bad length takes in may hold NaN, which would reach the padding rows of the same tile.
+    end = graphs.stop if graphs.page is None else expr.where(graphs.sequences.faulty, 0, graphs.stop)
+    start, stop = at(graphs.start + offset), at(end + offset)
     return Rows(at(expr.b), each(Int32, start), each(lambda a, b: Int32(most(a, b)), start, stop), at(state))
 
 
