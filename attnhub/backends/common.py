@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -19,6 +20,7 @@ from attnhub.plugin import (
     Scaling,
     UnsupportedError,
     expr,
+    key_ranges,
 )
 
 Run: TypeAlias = Callable[[Sequence[Array]], list[Array | None]]  # a program, from its inputs to its results
@@ -95,6 +97,19 @@ def remainder_tests(mask: Expr | None) -> Iterator[tuple[Expr, Expr, Expr]]:
         sides = {arg.args[0]: arg for arg in part.args if part.op == "eq" and arg.op == "mod"}
         if sides.keys() == {expr.i, expr.j}:
             yield part, sides[expr.i], sides[expr.j]
+
+
+@functools.lru_cache(maxsize=256)
+def reads_each_entry(graph: Expr | None) -> bool:
+    loads = (part for part in expr.walk([] if graph is None else [graph]) if part.op == "load")
+    return any({"i", "j"} <= load.reads and not any(x.op == "floordiv" for x in expr.walk([load])) for load in loads)
+
+
+def row_order_cost(p: Problem) -> float:
+    """Roughly, how many times `keys_per_query` a kernel visits that sorts tiles in row order, by intervals alone."""
+    rest = key_ranges(p.mask).rest
+    periodic = rest is not None and any(part.op == "mod" and part.reads for part in expr.walk([rest]))
+    return 6 if p.most_keys is not None or periodic or reads_each_entry(rest) else 1
 
 
 def rewritten(p: Problem, changes: Mapping[Expr, Expr], **fields: Any) -> Problem:

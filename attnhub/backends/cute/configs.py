@@ -9,9 +9,9 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from attnhub.backends.common import is_decoding
+from attnhub.backends.common import is_decoding, reads_each_entry
 from attnhub.backends.cute.dilation import by_remainder
-from attnhub.backends.cute.schedule import BackwardConfig, microseconds, reads_each_entry, static_for
+from attnhub.backends.cute.schedule import BackwardConfig, microseconds, static_for
 from attnhub.backends.cute.static import Config, Static, panel_for
 from attnhub.plugin import FP8, Candidate, Problem, expr
 

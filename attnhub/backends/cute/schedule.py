@@ -7,10 +7,19 @@ import functools
 import math
 from typing import NamedTuple
 
-from attnhub.backends.common import factors_of, heads_in_l2, is_decoding, is_ragged, slots_of
+from attnhub.backends.common import (
+    factors_of,
+    heads_in_l2,
+    is_decoding,
+    is_ragged,
+    reads_each_entry,
+    row_order_cost,
+    slots_of,
+)
 from attnhub.backends.cute.dilation import period_of
-from attnhub.backends.cute.static import Config, Graphs, Static, Stored
-from attnhub.plugin import FP8, Expr, Problem, expr, typical
+from attnhub.backends.cute.graphs import Graphs, Stored
+from attnhub.backends.cute.static import Config, Static
+from attnhub.plugin import FP8, Problem, typical
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,10 +98,14 @@ def _kernel_time(p: Problem, c: Static) -> float:
     width = {"out": p.d + p.d_v, "dq": 2 * p.d + p.d_v, "dk": 2 * (p.d + p.d_v)}[
         "dk" if graphs.own_keys else c.makes[0]
     ]
-    entry = max(
-        (width + 1.3 * p.d * c.shares_dq) * 3.4e-7,
-        7e-5 if c.forward else 9e-5,
-    ) * _hindrance(p, c)
+    entry = (
+        max(
+            (width + 1.3 * p.d * c.shares_dq) * 3.4e-7,
+            7e-5 if c.forward else 9e-5,
+        )
+        * row_order_cost(p)
+        * (2 if reads_each_entry(p.score) else 1)
+    )
     step, item = (
         config.rows * config.step * entry + 0.1 / config.resident,
         (1.2 if c.forward else 2) + 2 * (config.own_stages == 1),
@@ -105,17 +118,3 @@ def _kernel_time(p: Problem, c: Static) -> float:
     around = 5 + memory * p.group / (p.group + 1) * 2 if c.shares_dq and not config.whole else 0
     uneven = 1.25 if is_decoding(p) and is_ragged(p) and not config.jobs else 1
     return 2 + math.cbrt(max(spread, alone) ** 3 + memory**3) * uneven + around + 5 * (found.splits > 1)
-
-
-def _hindrance(p: Problem, c: Static) -> float:
-    """These kernels skip tiles in row order, by intervals alone, and read arrays with no staging."""
-    rest = c.graphs.rest
-    periodic = rest is not None and any(part.op == "mod" and part.reads for part in expr.walk([rest]))
-    unsorted = p.most_keys is not None or periodic or reads_each_entry(rest)
-    return (6 if unsorted else 1) * (2 if reads_each_entry(p.score) else 1)
-
-
-@functools.lru_cache(maxsize=256)
-def reads_each_entry(graph: Expr | None) -> bool:
-    loads = (part for part in expr.walk([] if graph is None else [graph]) if part.op == "load")
-    return any({"i", "j"} <= load.reads and not any(x.op == "floordiv" for x in expr.walk([load])) for load in loads)

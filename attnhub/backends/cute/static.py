@@ -3,22 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from attnhub.backends.common import Shape
+from attnhub.backends.cute.graphs import Graphs
 from attnhub.plugin import (
     FP8,
-    Expr,
-    Scaling,
-    Sequences,
-    derivative,
     expr,
-    key_ranges,
-    keys_in_use,
-    query_ranges,
-    tile_intervals,
 )
 
 GROUP = 128  # threads in a warpgroup
@@ -101,99 +93,6 @@ class Tile:
 def panel_for(*widths: int) -> int:
     """The wider, unless it would waste memory."""
     return 64 if all(-(-width // 32) % 2 == 0 for width in widths) else 32
-
-
-class Stored(NamedTuple):
-    """How one of the spec's arrays is read."""
-
-    dtype: str
-    dense: bool  # its last stride is 1
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Graphs:
-    """A call's expressions, for a kernel that owns queries or else keys. Other sides' ranges are in tokens."""
-
-    own_keys: bool
-    packed: bool  # tiles span sequences
-    lengths: bool
-    arrays: tuple[Stored, ...]
-    sequences: Sequences
-    start: Expr
-    stop: Expr
-    rest: Expr | None  # of the mask, beyond that range
-    own_terms: tuple[Expr, ...]  # See `Intervals`.
-    other_terms: tuple[Expr, ...]
-    some: Expr
-    every: Expr
-    score: Expr | None
-    slope: Expr  # of the score
-    kept: Expr | None  # by dropout
-    sink: Expr | None
-    scales: Scaling | None
-    in_use: tuple[Expr, Expr]  # See `keys_in_use`.
-    page: Expr | None  # the table's entry of that name
-
-    @staticmethod
-    @functools.lru_cache(maxsize=256)
-    def of(
-        own_keys: bool,
-        packed: bool,
-        lengths: bool,
-        arrays: tuple[Stored, ...],
-        sequences: Sequences,
-        mask: Expr | None,
-        score: Expr | None,
-        kept: Expr | None,
-        sinks: int | None,
-        scales: Scaling | None,
-        table: int | None,
-    ) -> Graphs:
-        start, stop, rest = query_ranges(mask) if own_keys else key_ranges(mask)
-        queries, keys, some, every = tile_intervals(expr.TRUE if rest is None else rest)
-        own, other = (_widened(x, arrays) for x in ((keys, queries) if own_keys else (queries, keys)))
-        slope = expr.ONE if score is None else derivative(score)
-        sink = None if sinks is None else expr.node("load", "float", sinks, expr.h)
-        masking = (start, stop, rest, own, other, some, every)
-        page = None if table is None else expr.node("load", "int", table, expr.b, expr.var("entry"))
-        scoring = (score, slope, kept, sink, scales)
-        return Graphs(own_keys, packed, lengths, arrays, sequences, *masking, *scoring, keys_in_use(mask), page)
-
-    @property
-    def own(self) -> str:
-        return "kv" if self.own_keys else "q"
-
-    @property
-    def other(self) -> str:
-        return "q" if self.own_keys else "kv"
-
-    @property
-    def has_unused(self) -> bool:
-        """Some storage may lie outside every sequence, and hold anything."""
-        return self.packed or self.lengths
-
-    @functools.cached_property
-    def extremes_read(self) -> frozenset[str]:
-        """There is a table of extremes for each slot only if this has b, and for each fold of heads only if h."""
-        return frozenset().union(*(part.reads for part in (*self.other_terms, *self.sequences[:4])))
-
-    def __repr__(self) -> str:
-        """In full, which an expression's own is not."""
-
-        def flat(x: object) -> object:
-            return x.__reduce__()[1] if isinstance(x, Expr) else [*map(flat, x)] if isinstance(x, tuple) else x
-
-        return repr([flat(getattr(self, field.name)) for field in dataclasses.fields(self)])
-
-
-def _widened(terms: tuple[Expr, ...], arrays: tuple[Stored, ...]) -> tuple[Expr, ...]:
-    """Extremes are held in their terms' widths, and a load's own node does not say that its array is int64."""
-
-    def change(part: Expr, args: list[Expr]) -> Expr | None:
-        wide = part.op == "load" and arrays[part.value].dtype == "int64"
-        return expr.node("wide", "int", None, expr.node("load", "int", part.value, *args)) if wide else None
-
-    return tuple(expr.rewrite(terms, change))
 
 
 @dataclasses.dataclass(frozen=True)

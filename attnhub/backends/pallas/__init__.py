@@ -27,7 +27,6 @@ _FROM_JAX = Capabilities(
     dtypes={"float16", "bfloat16"},
     head_sizes=range(1, 257),
     packages={"jax": "pip install 'attnhub[jax]'"},
-    named_only=True,
 )
 _FROM_TORCH = dataclasses.replace(
     _FROM_JAX,
@@ -36,9 +35,7 @@ _FROM_TORCH = dataclasses.replace(
     named_only=True,
     capturable=False,
 )
-_INTERPRETED = dataclasses.replace(
-    _FROM_JAX, frameworks={"torch", "jax"}, platforms={"cpu"}, interpreted=True, named_only=False
-)
+_INTERPRETED = dataclasses.replace(_FROM_JAX, frameworks={"torch", "jax"}, platforms={"cpu"}, interpreted=True)
 
 
 class Pallas(Backend):

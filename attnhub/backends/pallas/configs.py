@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from attnhub.backends.common import row_order_cost
 from attnhub.plugin import Candidate, Expr, Problem, estimate, expr, key_ranges
 
 ROWS = 64  # of a warpgroup's matmul
@@ -113,6 +114,7 @@ def _tasks(p: Problem, heads: int, tokens: int, tile: int) -> int:
 
 
 def _steps(p: Problem, seen: float, own_tile: int, other_tile: int) -> float:
+    seen *= row_order_cost(p)
     return math.ceil(seen / other_tile) if is_even(p) else (seen + own_tile / 2) / other_tile + 0.5
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from attnhub.backends.common import heads_in_l2
 from attnhub.backends.pallas.configs import BackwardConfig, ForwardConfig, is_even, owns_dq, splits_of
 from attnhub.backends.pallas.kernels import backward, forward
 from attnhub.backends.pallas.kernels.blocks import Order, launch
@@ -17,8 +18,6 @@ from attnhub.backends.pallas.kernels.mosaic_private import Hopper
 from attnhub.backends.pallas.kernels.scores import LOG2_E
 from attnhub.backends.pallas.walks import Walks
 from attnhub.plugin import Array, Gradients, Problem
-
-_L2_SHARE = 16 * 2**20  # bytes of walked tiles that the heads in flight may have between them
 
 
 def run_forward(
@@ -32,7 +31,7 @@ def run_forward(
         _shaped((*q.shape[:3], v.shape[3]), p.dtype if p.out_dtype == p.dtype else "float32"),
         _shaped((walks.batch, p.hq, walks.queries.padded)) if "lse" in p.features else None,
     )
-    order = _order(p, walks.batch, p.hq, walks.queries.tiles, p.sk * (p.d + p.d_v) * 2 / p.group)
+    order = _order(p, walks.batch, p.hq, walks.queries.tiles, p.sk / p.group)
     _, (out, lse) = launch(_machine(p), forward.Forward(scoring, config), order, inputs, (), results)
     return _leave(out, p.out.shape, p.out_dtype), None if lse is None else lse[..., : p.sq].reshape(p.lse.shape)
 
@@ -60,7 +59,7 @@ def run_backward(
     totals = backward.Totals(None if owned else _shaped(q.shape), {n: _shaped(x) for n, x in darrays.items()})
     parts = (_shaped((splits * len(x), *x.shape[1:]), p.dtype) for x in (k, v))
     results = backward.Results(_shaped(q.shape, p.dtype) if owned else None, *parts)
-    walked = p.sq * p.group * (3 * p.d + p.d_v) * 2  # q, dout and the float32 dq
+    walked = p.sq * p.group * (3 * p.d + p.d_v) / (p.d + p.d_v)  # q, dout and the float32 dq
     order = _order(p, walks.batch, p.hk, walks.keys.tiles * splits, walked)
     totals, results = launch(machine, backward.Backward(scoring, config, splits), order, inputs, totals, results)
 
@@ -89,9 +88,9 @@ def _row_statistics(
     return lse, jnp.pad(jnp.where(live, delta, 0.0), padding)
 
 
-def _order(p: Problem, batch: int, heads: int, tiles: int, head_bytes: float) -> Order:
+def _order(p: Problem, batch: int, heads: int, tiles: int, walk: float) -> Order:
     """A section has two tasks for each block if it can, or its longest walk would outlast the others."""
-    least = 1 if is_even(p) else max(_L2_SHARE // head_bytes, 2 * p.device.cores / tiles)
+    least = 1 if is_even(p) else max(heads_in_l2(p, walk), 2 * p.device.cores / tiles)
     together = next((n for n in range(math.ceil(least), batch * heads) if batch * heads % n == 0), batch * heads)
     return Order(batch, heads, tiles, together, p.which == "forward", is_even(p), p.device.cores)
 

@@ -8,11 +8,12 @@ import numpy as np
 from cutlass import Float32, Int32, Int64, cute
 
 from attnhub.backends.cute.arguments import Work
+from attnhub.backends.cute.graphs import Graphs
 from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import divide, each, fold, least, most, select
 from attnhub.backends.cute.kernels.graph import Scope, kind_of
-from attnhub.backends.cute.static import SURVEYED, Graphs
+from attnhub.backends.cute.static import SURVEYED
 from attnhub.plugin import Expr
 
 Bounds = tuple[Value, Value]

@@ -11,10 +11,10 @@ import numpy as np
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 from attnhub.backends.cute.arguments import Data
+from attnhub.backends.cute.graphs import Graphs
 from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import each, least, most, select
-from attnhub.backends.cute.static import Graphs
 from attnhub.plugin import ITEM_SIZES, Expr, expr
 
 LOG2_E = math.log2(math.e)

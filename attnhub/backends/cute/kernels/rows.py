@@ -7,11 +7,11 @@ from typing import NamedTuple
 from cutlass import Int32, Int64
 
 from attnhub.backends.cute.arguments import Data, Work
+from attnhub.backends.cute.graphs import Graphs
 from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import Var, array, each, fold, least, most, repeat, select
 from attnhub.backends.cute.kernels.graph import Scope
-from attnhub.backends.cute.static import Graphs
 from attnhub.plugin import Expr, expr
 
 PADDING, VALID, FAULTY = range(3)

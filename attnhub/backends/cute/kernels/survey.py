@@ -5,13 +5,14 @@ from __future__ import annotations
 from cutlass import Int8, Int32, Int64, cute
 
 from attnhub.backends.cute.arguments import Work
+from attnhub.backends.cute.graphs import Graphs
 from attnhub.backends.cute.kernels import Value, extremes
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.extremes import Table, from_bits, over_warp, to_bits
 from attnhub.backends.cute.kernels.flow import array, divide, least, most, when
 from attnhub.backends.cute.kernels.jobs import distribute
 from attnhub.backends.cute.kernels.rows import scope_of, solve, valid
-from attnhub.backends.cute.static import SURVEYED, Graphs, Static
+from attnhub.backends.cute.static import SURVEYED, Static
 
 
 def survey(works: tuple[Work, ...], counts: tuple[Value, ...], statics: tuple[Static, ...]) -> None:
