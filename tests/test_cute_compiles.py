@@ -22,7 +22,7 @@ from attnhub.backends.cute.schedule import static_for
 from attnhub.dispatch import store
 from attnhub.frameworks.cute import compiler
 from attnhub.frameworks.cute.outline import outline
-from attnhub.plugin import ArrayInfo, Device, reasons_against
+from attnhub.plugin import FP8, ArrayInfo, Device, reasons_against
 from attnhub.spec.check import Context, check, for_backward
 from attnhub_conformance.drivers import load_driver
 from attnhub_conformance.drivers.base import Form
@@ -39,21 +39,24 @@ def problem(d=64, d_v=None, b=64, s=2048, device=H100, dtype="bfloat16"):
 
 def programs(forward):
     backward = for_backward(forward, dlse=False, differentiated=())
-    for p, program in ((forward, launcher.forward_program), (backward, launcher.backward_program)):
+    passes = (forward, launcher.forward_program), (backward, launcher.backward_program)
+    for p, program in passes[: 1 if forward.without_gradients else 2]:
         yield from ((x.config, program(p, x.config)) for x in configs.candidates(p))
 
 
 @pytest.mark.parametrize(
-    ("d", "d_v", "s"), [(32, 32, 49), (64, 64, 100), (128, 128, 2048), (192, 128, 2048), (256, 256, 2048)]
+    "call",
+    [{"d": 32, "s": 49}, {"s": 100}, {"d": 128}, {"d": 192, "d_v": 128}, {"d": 256}, {"d": 128, "dtype": FP8}],
+    ids=str,
 )
-def test_no_candidate_waits_for_each_matmul(d, d_v, s, tmp_path):
+def test_no_candidate_waits_for_each_matmul(call, tmp_path):
     """ptxas does that, with no more than a remark, when it runs short of registers."""
-    for config, program in programs(problem(d, d_v, s=s)):
+    for config, program in programs(problem(**call)):
         compiler.compiled(outline(program.launches)[0], f"--keep-cubin --dump-dir {tmp_path}")
         (cubin,) = tmp_path.glob("*.cubin")
         sass = subprocess.run([CUOBJDUMP, "-sass", cubin], capture_output=True, text=True, check=True).stdout
         cubin.unlink()
-        matmuls, waits = sass.count("HGMMA"), len(re.findall(r"WARPGROUP\.DEPBAR", sass))
+        matmuls, waits = sass.count("GMMA."), len(re.findall(r"WARPGROUP\.DEPBAR", sass))
         assert 0 < waits < matmuls / 2, config
 
 

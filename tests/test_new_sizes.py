@@ -46,7 +46,7 @@ def launches(monkeypatch):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     def launcher(entry, kernel):
-        compiled = entry.function, entry.types, entry.aligned, entry.launch[3:]
+        compiled = entry.function, entry.types, entry.aligned, entry.launch.compiled_in
         arguments = [entry.launch.programs, *entry.reads, *entry.scalars, *entry.writes]
         return Call(lambda *given: log.append((compiled, given)), arguments)
 

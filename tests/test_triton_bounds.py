@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from triton.runtime import interpreter as interpreted
 
-from attnhub import Dense, Dropout, Packed, Spec, masks, scores
+from attnhub import Dense, Dropout, Packed, Paged, Scales, Spec, masks, scores
+from attnhub.backends import common
 from attnhub.backends.triton import launcher, preparation
 from attnhub.backends.triton.configs import BackwardConfig, Config
 from attnhub.frameworks.torch import describe
@@ -80,7 +81,7 @@ class Fence:
         self.accesses[kind] += 1
         entry, item = self._entry, max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
         buffers, (place, first) = (*entry.reads, *entry.writes), divmod(int(used.min()), SPACING)
-        allowed = range(0 if kind == "load" else len(entry.reads), len(buffers))
+        allowed = [n for n, x in enumerate(buffers) if kind == "load" or x in (*entry.writes, *entry.launch.updates)]
         stop = int(used.max()) + item - place * SPACING
         if place - 1 not in allowed or stop > buffers[place - 1].size:
             raise OutOfBoundsError(f"{entry.function.__name__}: {kind} of bytes {first} to {stop} of buffer {place}")
@@ -190,6 +191,20 @@ def test_every_access_is_in_bounds(fence, monkeypatch, kind, bad):
     assert fence.accesses["load"] > 0
     assert fence.accesses["store"] > 0
     assert (fence.accesses["atomic"] > 0) == (kind in (selected, gathers))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_access_to_pages_is_in_bounds_and_every_row_is_written(fence, monkeypatch, seed):
+    monkeypatch.setattr(common, "_SHORTEST_SPLIT", 16)
+    x, packed, size = Draw(seed, bad=seed > 2), seed % 3 > 0, seed % 4 + 1
+    offsets = x.integers(x.sq, 5, rising=True) if packed else None
+    layout = Paged(x.integers(6, 4, x.sk), x.integers(x.sk * size, 4), offsets)
+    spec = Spec(layout=layout, mask=masks.sliding_window(50), scales=Scales(q=x.floats(4, x.hq)))
+    q, k, v = x.floats(*[4] * (not packed), x.sq, x.hq, 5), x.floats(7, size, x.hk, 5), x.floats(7, size, x.hk, 33)
+    p, _ = describe(spec, q, k, v, True)
+    _, lse = bind(launcher.forward_program(p, Config(16, 16, 4, 2, jobs=4)), "torch", p.device)((q, k, v, *spec.arrays))
+    assert (lse.view(torch.int32) != -1).all()  # the interpreter's mark for what no kernel wrote
+    assert x.bad or not lse.isnan().any()
 
 
 @pytest.mark.parametrize(

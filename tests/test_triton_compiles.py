@@ -8,11 +8,11 @@ import pytest
 
 pytest.importorskip("triton")
 
-from attnhub import Dense, Dropout, Packed, Spec, masks, ops, scores
-from attnhub.backends.triton import configs, launcher
+from attnhub import Dense, Dropout, Packed, Paged, Scales, Spec, masks, ops, scores
+from attnhub.backends.triton import Triton, configs, launcher
 from attnhub.frameworks.triton.compiler import compile_all
 from attnhub.frameworks.triton.entry import entries
-from attnhub.plugin import ArrayInfo, Device
+from attnhub.plugin import FP8, ArrayInfo, Device, reasons_against
 from attnhub.spec.check import Context, check, for_backward
 
 DEVICES = {arch: Device("cuda", arch, arch, 108) for arch in ("sm80", "sm90", "sm100", "sm120")}
@@ -33,10 +33,10 @@ def problem(arch, spec, *, d=64, d_v=None, dtype="bfloat16", b=4, sq=2048, sk=20
 
 
 def launches(forward, *, every_candidate):
-    for p, program in (
-        (forward, launcher.forward_program),
-        (for_backward(forward, dlse=True, differentiated=forward.differentiable), launcher.backward_program),
-    ):
+    backward = for_backward(forward, dlse=True, differentiated=forward.differentiable)
+    for p, program in [(forward, launcher.forward_program), (backward, launcher.backward_program)][
+        : 2 - bool(forward.pages)
+    ]:
         candidates = sorted(configs.candidates(p), key=lambda candidate: candidate.microseconds)
         for candidate in candidates if every_candidate else candidates[:1]:
             yield from ((candidate.config, entry) for entry in entries(program(p, candidate.config)))
@@ -112,6 +112,32 @@ def test_hopper_kernels_copy_asynchronously_into_warpgroup_matmuls(layout):
     for ptx in main.values():
         assert "wgmma.mma_async" in ptx
         assert "cp.async.cg" in ptx  # 16 bytes a thread
+
+
+def paged(arch, dtype="bfloat16", cache="bfloat16", *, d=128, d_v=128, size=16, packed=False, **fields):
+    spec = Spec(layout=Paged(Shaped(8, 64), Shaped(8), Shaped(9) if packed else None), **fields)
+    q = ArrayInfo.contiguous((999, 16, d) if packed else (8, 1, 16, d), dtype)
+    k, v = (ArrayInfo.contiguous((500, size, 4, width), cache) for width in (d, d_v))
+    arrays = [ArrayInfo.contiguous(array.shape, array.dtype) for array in spec.arrays]
+    return check(spec, q, k, v, arrays, Context("torch", DEVICES[arch]))
+
+
+INFERENCE = {
+    "mixed": {"packed": True, "size": 3, "mask": masks.sliding_window(9), "sinks": Shaped(16, dtype="float32")},
+    "mla": {"d": 576, "d_v": 512},
+    "fp8 cache": {"cache": FP8, "d": 256, "d_v": 256, "scales": Scales(k=Shaped(4, dtype="float32"))},
+    "fp8": {"dtype": FP8, "cache": FP8, "out_dtype": FP8, "mask": masks.key_padding(Shaped(8, 1024, dtype="bool"))},
+}
+
+
+@pytest.mark.parametrize("arch", DEVICES)
+@pytest.mark.parametrize("kind", INFERENCE)
+def test_inference_compiles_or_is_declined(arch, kind):
+    p = paged(arch, **INFERENCE[kind])
+    if (arch, kind[:3]) == ("sm80", "fp8"):
+        assert reasons_against(Triton.capabilities, p)
+    else:
+        assert_fits(p, every_candidate=True)
 
 
 def test_lengths_batch_and_numbers_do_not_change_the_kernel():

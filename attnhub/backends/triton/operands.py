@@ -107,15 +107,9 @@ class Operands:
     def static(self, walk: Walk, *, split: bool) -> Static:
         p = self.problem
         precision = "ieee" if p.dtype != "float32" or p.device.platform != "cuda" else "tf32" if p.tf32 else "tf32x3"
+        pins = p.device.arch in ("sm89", "sm90")  # For sm100, Triton 3.6 cannot pipeline a loop that does.
         return Static(
-            walk,
-            Width.of(p.d, p.dtype),
-            Width.of(p.d_v),
-            self.shape,
-            precision,
-            split,
-            p.device.platform == "cuda",
-            self.page_shift,
+            walk, Width.of(p.d, p.dtype), Width.of(p.d_v), self.shape, precision, split, pins, self.page_shift
         )
 
 

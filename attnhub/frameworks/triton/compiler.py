@@ -21,7 +21,7 @@ def compile_all(
     entries: Sequence[Entry], device: Device, then: Callable[[Any], Any] = lambda kernel: kernel
 ) -> list[Any]:
     """Triton's CompiledKernel for each entry. New ones compile side by side, mostly outside Python, and pass `then`."""
-    keys = [(entry.function, entry.types, entry.aligned, entry.launch[3:-1], device) for entry in entries]
+    keys = [(entry.function, entry.types, entry.aligned, entry.launch.compiled_in, device) for entry in entries]
     new = {key: entry for key, entry in zip(keys, entries, strict=True) if key not in _kernels}
     if new:
         with ThreadPoolExecutor(len(new)) as pool:

@@ -40,6 +40,10 @@ class Launch(NamedTuple):
     registers: int | None = None  # a cap for each thread, on NVIDIA; jax-triton takes one from 0.4 on
     updates: tuple[Buffer, ...] = ()  # that an earlier launch has written to, and this one does too
 
+    @property
+    def compiled_in(self) -> Hashable:
+        return self.static, self.warps, self.stages, self.registers
+
 
 class Program(NamedTuple):
     inputs: Sequence[Buffer]

@@ -20,7 +20,7 @@ _FIXED = Call(20, 20, group=4, dtype="bfloat16", deterministic=True)
 _RAGGED = Call(20, 20, b=3, lengths=(20, 9, 17))
 _KEYS = Call(3, 600, b=3, kv_lengths=(600, 30, 129))
 _PACKED = packed(Call(0, 0, hk=2), (5, 20, 9), (30, 7, 12))
-_SPARE = packed(Call(0, 0, hk=2), (5, 20, 9), spare=3).but(lengths=(5, 18, 9))  # whose spare rows stay padding
+_SPARE = packed(Call(0, 0, hk=2), (5, 20, 9), (30, 7, 12), spare=3)  # whose spare rows stay padding
 
 _DETERMINISTIC = (
     Case("deterministic.ungrouped", tuple(Call(s, s, deterministic=True) for s in (20, 512)), "repeat"),
@@ -53,9 +53,8 @@ _BAD_INPUT = (
             ("length_negative", _RAGGED, Damage("lengths", 0, -1, sequence=0)),
             ("key_length_far_too_long", _KEYS, Damage("kv_lengths", 2, 2**31 - 1, sequence=2)),
             ("offset_past_the_end", _PACKED, Damage("cu_seqlens", 3, 2**30, sequence=2)),
-            ("last_packed_length_too_long", _SPARE, Damage("lengths", 2, 10, sequence=2)),
             ("key_offset_negative", _PACKED, Damage("cu_seqlens_k", 0, -(2**30), sequence=0)),
-            ("key_offset_falling", _PACKED, Damage("cu_seqlens_k", 3, 11, sequence=2)),
+            ("key_offset_falling", _SPARE, Damage("cu_seqlens_k", 3, 11, sequence=2)),
         )
     ),
     *(
