@@ -142,7 +142,7 @@ class _Walker:
 
 def _roster(p: Problem, c: Static, jobs: Jobs) -> Roster:
     def rows(width: int) -> Tokens:
-        tokens = c.own[0].tokens
+        tokens = min(c.own[0].tokens, p.sq)
         strides = (Wide(4 * width * n) for n in (tokens * p.hq, p.hq, 1))
         return Tokens(Buffer((jobs.parts, tokens, p.hq, width), "float32"), *strides)
 

@@ -94,7 +94,7 @@ class Static:
     shape: str  # of a product: "plain", "scaled", "softcap" or "fast_softcap"
     precision: str  # of float32 products
     split: bool
-    ptx: bool  # the device takes NVIDIA's assembly
+    pins: bool  # see `widen`
     page_shift: int | None = None  # see `locate`
     stats: Width = STATS
 

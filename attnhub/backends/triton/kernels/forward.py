@@ -88,7 +88,7 @@ def _attend(
             pairs = Pairs(data, own.rows, own.index, step.index, step.first)
             s = scores_of(products, factors, pairs, step.partial, c).s
             state, p, rescale = softmax.absorb(state, s, factors.to_log2, c.natural)
-            v_tile = tiles.widen(v_tile, weighted_in, c.ptx)
+            v_tile = tiles.widen(v_tile, weighted_in, c.pins)
             total = tiles.accumulate(tiles.rescale(total, rescale), drop(p, pairs, c), v_tile, c.precision)
 
     alive = own.rows.start < own.rows.stop
