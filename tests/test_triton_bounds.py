@@ -16,7 +16,7 @@ import torch
 from triton.runtime import interpreter as interpreted
 
 from attnhub import Dense, Dropout, Packed, Paged, Scales, Spec, masks, scores
-from attnhub.backends import common
+from attnhub.backends.common import jobs
 from attnhub.backends.triton import launcher, preparation
 from attnhub.backends.triton.configs import BackwardConfig, Config
 from attnhub.frameworks.torch import describe
@@ -195,7 +195,7 @@ def test_every_access_is_in_bounds(fence, monkeypatch, kind, bad):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_every_access_to_pages_is_in_bounds_and_every_row_is_written(fence, monkeypatch, seed):
-    monkeypatch.setattr(common, "_SHORTEST_SPLIT", 16)
+    monkeypatch.setattr(jobs, "_SHORTEST_SPLIT", 16)
     x, packed, size = Draw(seed, bad=seed > 2), seed % 3 > 0, seed % 4 + 1
     offsets = x.integers(x.sq, 5, rising=True) if packed else None
     layout = Paged(x.integers(6, 4, x.sk), x.integers(x.sk * size, 4), offsets)

@@ -8,7 +8,7 @@ import importlib.metadata
 from collections.abc import Sequence
 from typing import Any
 
-from attnhub.backends.common import as_backward, as_forward
+from attnhub.backends.common.runs import as_backward, as_forward
 from attnhub.plugin import FEATURES, FP8, Backend, Backward, Candidate, Capabilities, Forward, Problem, hookimpl
 
 _FORWARD = Capabilities(

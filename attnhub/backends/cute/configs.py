@@ -9,7 +9,8 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from attnhub.backends.common import is_decoding, reads_each_entry
+from attnhub.backends.common.graphs import reads_each_entry
+from attnhub.backends.common.jobs import is_decoding
 from attnhub.backends.cute.dilation import by_remainder
 from attnhub.backends.cute.schedule import BackwardConfig, microseconds, static_for
 from attnhub.backends.cute.static import Config, Static, panel_for

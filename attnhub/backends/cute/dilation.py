@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import operator
 
-from attnhub.backends.common import remainder_tests, rewritten
+from attnhub.backends.common.graphs import remainder_tests, rewritten
 from attnhub.plugin import Problem, Sequences, expr
 
 

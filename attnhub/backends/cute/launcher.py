@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from attnhub.backends.common import Jobs, jobs_of
+from attnhub.backends.common.jobs import Jobs, jobs_of
 from attnhub.backends.cute.arguments import Maps, Order, PageTable, Planes, Residuals, Roster, Tokens, Work
 from attnhub.backends.cute.dilation import by_remainder
 from attnhub.backends.cute.operands import Large, Operands

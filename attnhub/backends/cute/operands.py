@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnhub.backends.common import by_page, by_slot_token_head, check_rows, factors_of, in_splits, slots_of
+from attnhub.backends.common.factors import factors_of
+from attnhub.backends.common.storage import by_page, by_slot_token_head, check_rows, in_splits, slots_of
 from attnhub.backends.cute.arguments import Data, Tokens
 from attnhub.backends.cute.dilation import period_of
 from attnhub.backends.cute.static import Tile

@@ -7,15 +7,10 @@ import functools
 import math
 from typing import NamedTuple
 
-from attnhub.backends.common import (
-    factors_of,
-    heads_in_l2,
-    is_decoding,
-    is_ragged,
-    reads_each_entry,
-    row_order_cost,
-    slots_of,
-)
+from attnhub.backends.common.factors import factors_of
+from attnhub.backends.common.graphs import reads_each_entry, row_order_cost
+from attnhub.backends.common.jobs import is_decoding, is_ragged
+from attnhub.backends.common.storage import heads_in_l2, slots_of
 from attnhub.backends.cute.dilation import period_of
 from attnhub.backends.cute.graphs import Graphs, Stored
 from attnhub.backends.cute.static import Config, Static

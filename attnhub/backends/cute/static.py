@@ -6,7 +6,7 @@ import dataclasses
 import math
 from typing import Any
 
-from attnhub.backends.common import Shape
+from attnhub.backends.common.factors import Shape
 from attnhub.backends.cute.graphs import Graphs
 from attnhub.plugin import (
     FP8,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from attnhub.backends.common import row_order_cost
+from attnhub.backends.common.graphs import row_order_cost
 from attnhub.plugin import Candidate, Expr, Problem, estimate, expr, key_ranges
 
 ROWS = 64  # of a warpgroup's matmul

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from attnhub.backends.common import heads_in_l2
+from attnhub.backends.common.storage import heads_in_l2
 from attnhub.backends.pallas.configs import BackwardConfig, ForwardConfig, is_even, owns_dq, splits_of
 from attnhub.backends.pallas.kernels import backward, forward
 from attnhub.backends.pallas.kernels.blocks import Order, launch

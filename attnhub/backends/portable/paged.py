@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from attnhub.backends.common import rewritten
+from attnhub.backends.common.graphs import rewritten
 from attnhub.backends.portable.operations import operations
 from attnhub.backends.portable.ops import Block, Ops, Reader
 from attnhub.backends.portable.passes import Passes

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from attnhub.backends.common import check_rows, jobs_of
+from attnhub.backends.common.jobs import jobs_of
+from attnhub.backends.common.storage import check_rows
 from attnhub.backends.triton.kernels import forward, jobs
 from attnhub.backends.triton.kernels.forward import Inputs
 from attnhub.backends.triton.kernels.jobs import JOB_FIELDS, MERGERS, SHARE_FIELDS, Parts, Roster
@@ -17,15 +18,9 @@ def balanced_launches(x: Operands, config: Config, inputs: Inputs, out: Tokens, 
     p = x.problem
     check_rows(p, "triton")
     sides = x.side(config.tile_q, p.group, config.warps), x.side(config.tile_k, 1, config.warps)
-    # Each row's place in its page is then the same on every step.
-    walk = Walk(
-        x.hooks(None, own_keys=False),
-        *sides,
-        lengths=True,
-        alignment=min(1 << (x.page_shift or 0), 16),
-        balanced=True,
-        packed_queries=x.packed,
-    )
+    run = min(1 << (x.page_shift or 0), 16)  # Starting on a multiple, a row has one place in its page on every step.
+    hooks = x.hooks(None, own_keys=False)
+    walk = Walk(hooks, *sides, lengths=True, alignment=run, balanced=True, packed_queries=x.packed)
     static = x.static(walk, split=False)
 
     wanted, shortest, most, count = jobs_of(p, config.tile_q, p.group, config.tile_k, config.jobs * cores_of(p))

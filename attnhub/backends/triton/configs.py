@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from attnhub.backends.triton.reads import Reads, reads_of
 from attnhub.backends.triton.schedule import BackwardConfig, Config, is_ragged_decoding, microseconds
@@ -96,26 +96,14 @@ def shared_memory(device: Device) -> int:
 
 
 def candidates(p: Problem) -> list[Candidate]:
-    reads = reads_of(p)
-    width = _widths(p)[1]
+    reads, width = reads_of(p), _widths(p)[1]
     row = next(row for row in (_32_BIT if p.dtype == "float32" else _16_BIT) if width <= row.width)
     if reads.sorting == "tokens" and p.dtype != "float32" and 4 <= p.group <= 64:
         row = _one_group(max(next_power_of_2(p.group), 16), width)
     listed: Sequence[tuple[Config | BackwardConfig, float]]
     spare: Sequence[Config | BackwardConfig]
     if p.which == "forward":
-        few_rows = p.typical_lengths[0] * p.group <= 32 and p.dtype != "float32"
-        # Packed queries over a cache may hold a long prompt, unless there is only one for each sequence.
-        few_rows &= p.layout != "packed" or (p.sq <= p.b if p.pages else p.keys_per_query > 128)
-        narrow = _FEW_ROWS_OF_FP8 if p.k.dtype == FP8 else _FEW_ROWS
-        listed, spare = [*row.forward, *(narrow if few_rows and width <= 512 else ())], _smaller(p)
-        if p.pages and (p.layout == "packed" or key_ranges(p.mask).rest is None):
-            listed, spare = (
-                [(_with_jobs(x, width), speed) for x, speed in listed],
-                [_with_jobs(x, width) for x in spare],
-            )
-        elif is_ragged_decoding(p):
-            listed = [*listed, *((_with_jobs(x, width), speed) for x, speed in listed[-2:])]
+        listed, spare = _forward(p, row)
     else:
         listed = row.backward
         spare = [_B(x, _C(x.tile_k, x.tile_q, x.warps, x.stages), apart=width > 320) for x in _smaller(p)]
@@ -124,11 +112,23 @@ def candidates(p: Problem) -> list[Candidate]:
     return [Candidate(config, microseconds(p, config, speed)) for config, speed in suited]
 
 
-def _with_jobs(config: Any, width: int) -> Config:
+def _forward(p: Problem, row: _Row) -> tuple[list[tuple[Config, float]], list[Config]]:
+    """Those to offer, and those to try if none of them fits."""
+    few_rows = p.typical_lengths[0] * p.group <= 32 and p.dtype != "float32" and row.width <= 512
+    # Packed queries over a cache may hold a long prompt, unless there is only one for each sequence.
+    few_rows &= p.layout != "packed" or (p.sq <= p.b if p.pages else p.keys_per_query > 128)
+    narrow = _FEW_ROWS_OF_FP8 if p.k.dtype == FP8 else _FEW_ROWS
+    listed = [*row.forward, *(narrow if few_rows else ())]
+    cut = [(_with_jobs(x, row), speed) for x, speed in listed]
+    if p.pages and (p.layout == "packed" or key_ranges(p.mask).rest is None):
+        return cut, [_with_jobs(x, row) for x in _smaller(p)]
+    return listed + cut[-2:] * is_ragged_decoding(p), _smaller(p)
+
+
+def _with_jobs(config: Config, row: _Row) -> Config:
     """About twice the blocks that a multiprocessor holds. With just as many, a few jobs left over take a whole wave."""
-    jobs = 2 if config.tile_q > 64 or width > 512 else 4 if config.tile_q * config.tile_k > 1024 else 6
-    result: Config = dataclasses.replace(config, jobs=jobs)
-    return result
+    jobs = 2 if config.tile_q > 64 or row.width > 512 else 4 if config.tile_q * config.tile_k > 1024 else 6
+    return dataclasses.replace(config, jobs=jobs)
 
 
 def _widths(p: Problem) -> tuple[int, int]:

@@ -12,7 +12,7 @@ import math
 import operator
 from typing import NamedTuple
 
-from attnhub.backends.common import remainder_tests
+from attnhub.backends.common.graphs import remainder_tests
 from attnhub.plugin import Expr, Problem, expr
 
 _FIELDS = ("size", "blocks", "shift", "stride")  # the run-time numbers of each axis

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable
 
-from attnhub.backends.common import Run, as_backward, as_forward
+from attnhub.backends.common.runs import Run, as_backward, as_forward
 from attnhub.backends.triton.array_gradients import ArrayGradients, add_splits
 from attnhub.backends.triton.balancer import balanced_launches
 from attnhub.backends.triton.kernels import (

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from attnhub.backends.common import Factors, by_page, by_slot_token_head, factors_of, in_splits, slots_of
+from attnhub.backends.common.factors import Factors, factors_of
+from attnhub.backends.common.storage import by_page, by_slot_token_head, in_splits, slots_of
 from attnhub.backends.triton.grids import GridTiling
 from attnhub.backends.triton.hooks import Graphs, Hooks, hooks_for
 from attnhub.backends.triton.kernels.order import Divisor
@@ -36,14 +37,8 @@ class Operands:
         self.sinks = None
         if (slot := problem.slots.sinks) is not None:
             self.sinks = Tokens(self.arrays[slot], Const(0), Const(0), Stride(problem.arrays[slot].strides[0]))
-        self.table = self.page_shift = None
-        if problem.pages and (slot := problem.slots.page_table) is not None:
-            base, row, entry = strided(self.arrays[slot], problem.arrays[slot])
-            self.table = PageTable(
-                base, row, entry, problem.arrays[slot].shape[1], divisor(problem.pages.size), problem.pages.total
-            )
-            if problem.pages.size & (problem.pages.size - 1) == 0:
-                self.page_shift = int(problem.pages.size).bit_length() - 1
+        self.table, size = self._page_table(), problem.page_size
+        self.page_shift = int(size).bit_length() - 1 if size > 0 and size & (size - 1) == 0 else None
         self.shape, self.factors = _factors(problem)
 
     @property
@@ -53,6 +48,13 @@ class Operands:
     def given(self, info: ArrayInfo) -> Tokens:
         """An input that is laid out as q is."""
         return self._tokens(Buffer(info.shape, info.dtype), in_splits(info))
+
+    def _page_table(self) -> PageTable | None:
+        p, slot = self.problem, self.problem.slots.page_table
+        if p.pages is None or slot is None:
+            return None
+        base, row, entry = strided(self.arrays[slot], p.arrays[slot])
+        return PageTable(base, row, entry, p.arrays[slot].shape[1], divisor(p.pages.size), p.pages.total)
 
     def _pool(self, info: ArrayInfo) -> Any:
         p = self.problem
@@ -90,18 +92,7 @@ class Operands:
         p = self.problem
         kept = None if p.dropout is None else p.dropout.keep
         return hooks_for(
-            Graphs(
-                p.sequences,
-                p.mask,
-                p.score,
-                kept,
-                scattered,
-                self.reads.whole,
-                grid,
-                own_keys,
-                p.scales,
-                held,
-            )
+            Graphs(p.sequences, p.mask, p.score, kept, scattered, self.reads.whole, grid, own_keys, p.scales, held)
         )
 
     def static(self, walk: Walk, *, split: bool) -> Static:

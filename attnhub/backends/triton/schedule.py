@@ -6,7 +6,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from attnhub.backends.common import is_decoding, is_ragged
+from attnhub.backends.common.jobs import is_decoding, is_ragged
 from attnhub.plugin import Problem, estimate, key_ranges, typical
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from attnhub.backends.common import check_rows, heads_in_l2
+from attnhub.backends.common.storage import check_rows, heads_in_l2
 from attnhub.backends.triton.grids import grid_tiles
 from attnhub.backends.triton.kernels.order import TileOrder
 from attnhub.backends.triton.kernels.walk import Extent, Work

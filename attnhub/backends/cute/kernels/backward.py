@@ -14,7 +14,7 @@ import contextlib
 import operator
 from collections.abc import Iterator
 
-from attnhub.backends.common import Factors
+from attnhub.backends.common.factors import Factors
 from attnhub.backends.cute.kernels import Values
 from attnhub.backends.cute.kernels.flow import each, repeat, times, when
 from attnhub.backends.cute.kernels.pipeline import Stage

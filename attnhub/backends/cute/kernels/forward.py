@@ -13,7 +13,7 @@ import operator
 import numpy as np
 from cutlass import Float32, Int32
 
-from attnhub.backends.common import Factors
+from attnhub.backends.common.factors import Factors
 from attnhub.backends.cute.arguments import Maps, Tokens, Work
 from attnhub.backends.cute.kernels import Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import cutlass
 from cutlass import Float32
 
-from attnhub.backends.common import Factors
+from attnhub.backends.common.factors import Factors
 from attnhub.backends.cute.arguments import Maps, Planes, Residuals, Work
 from attnhub.backends.cute.kernels import Value, Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from attnhub.backends.common import Factors
+from attnhub.backends.common.factors import Factors
 from attnhub.backends.cute.arguments import Maps, Planes, Residuals, Work
 from attnhub.backends.cute.kernels import Value, Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw

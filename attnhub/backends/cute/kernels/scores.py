@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from cutlass import Float32, Int32, cute
 
-from attnhub.backends.common import Factors
+from attnhub.backends.common.factors import Factors
 from attnhub.backends.cute.arguments import Work
 from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw

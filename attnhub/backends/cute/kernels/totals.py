@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from cutlass import Float32
 
-from attnhub.backends.common import Factors
+from attnhub.backends.common.factors import Factors
 from attnhub.backends.cute.kernels import Value, Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import Var, array, each, times, when

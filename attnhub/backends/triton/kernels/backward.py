@@ -8,7 +8,7 @@ the query rows of all of the group's heads, with the scores transposed so that k
 import triton
 import triton.language as tl
 
-from attnhub.backends.common import Factors
+from attnhub.backends.common.factors import Factors
 from attnhub.backends.triton.kernels import Block, softmax, tiles
 from attnhub.backends.triton.kernels.rows import PADDING
 from attnhub.backends.triton.kernels.scores import LOG2_E, Pairs, drop, scatter, scores_of

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnhub.backends.common import Factors
+from attnhub.backends.common.factors import Factors
 from attnhub.backends.triton.kernels import Block, Tile, softmax, tiles
 from attnhub.backends.triton.kernels.order import Divisor, divide
 from attnhub.backends.triton.kernels.rows import Data, along, index_of, solve, spot_of

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnhub.backends.common import Factors
+from attnhub.backends.common.factors import Factors
 from attnhub.backends.triton.kernels import Block, Tile, jobs, pages, softmax, tiles
 from attnhub.backends.triton.kernels.jobs import Parts, Roster
 from attnhub.backends.triton.kernels.pages import PageTable

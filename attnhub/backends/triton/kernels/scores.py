@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attnhub.backends.common import Factors
+from attnhub.backends.common.factors import Factors
 from attnhub.backends.triton.kernels import Block
 from attnhub.backends.triton.kernels.rows import Data, Index, Rows, along, spread
 
