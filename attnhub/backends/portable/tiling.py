@@ -30,7 +30,10 @@ def choose_tiling(problem: Problem, fixed_shapes: bool) -> Tiling:
     width = max(min(keys.tile * keys.run, problem.sk), problem.d)
     # With few queries, a block's keys outweigh its scores.
     rows = max(problem.hq * queries.tile, problem.hk * problem.d)
-    batch = _even(1 if problem.layout == "packed" else problem.b, max(scores // (rows * width), 1))
+    together = max(scores // (rows * width), 1)
+    if problem.device.platform == "cpu" and problem.slots.kv_lengths is not None and together <= 8:
+        together = 1  # Entries of one block all walk as far as the longest, which here costs more than blocks do.
+    batch = _even(1 if problem.layout == "packed" else problem.b, together)
     return Tiling(batch, queries, keys)
 
 
