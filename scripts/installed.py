@@ -24,6 +24,8 @@ for name, dropin in (("torch", "sdpa"), ("jax", "jax")):
             importlib.import_module(f"attnhub.integrations.{dropin}")
         except ImportError as error:
             assert f"pip install 'attnhub[{name}]'" in str(error), error
+        else:
+            raise AssertionError(f"{dropin} was imported without {name}")
         continue
     importlib.import_module(f"attnhub.integrations.{dropin}")
     framework = importlib.import_module(name)
