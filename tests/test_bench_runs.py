@@ -135,6 +135,27 @@ def test_steps_command_trains_each_model_as_its_stock_attentions_do(capsys):
     assert all(float(row[4]) == 0 for row in rows if row[1] != "attnhub")
 
 
+def test_steps_command_prints_each_model_before_the_next_and_fails_if_any_differs(monkeypatch, capsys):
+    printed = []
+
+    def measure(name, model, attention, device, repeats):
+        printed.append(len(capsys.readouterr().out.splitlines()))
+        return steps.StepRow(name, attention, 1.0, [1.06 if (name, attention) == ("gemma-2-2b", "attnhub") else 1.0])
+
+    monkeypatch.setattr(steps, "_measure", measure)
+    assert main(["steps", "--device", "cpu", "gemma-2-2b", "gpt-oss-20b"]) == 1
+    assert printed == [0, 0, 4, 0]
+
+
+def test_gradients_are_compared_with_every_expert_and_steps_are_timed_with_the_models_own_routing():
+    trainer, chosen = steps.Trainer(steps.MODELS["gpt-oss-20b"].tiny(), "attnhub", "cpu"), []
+    for layer in trainer._network.model.layers:
+        layer.mlp.experts.register_forward_pre_hook(lambda _, inputs: chosen.append(inputs[1].shape[1]))
+    trainer.gradients()
+    trainer.step()
+    assert chosen == [8, 8, 4, 4]
+
+
 def test_dropins_command_times_each_function(capsys):
     assert main(["dropins", "--device", "cpu", "--calls", "1"]) == 0
     assert len({line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]}) == 7

@@ -103,9 +103,12 @@ def _steps(args: argparse.Namespace) -> int:
     device = _device(args)
     if unknown := set(args.models).difference(steps.MODELS):
         raise UsageError(f"no model is named {min(unknown)!r}. Choose from {', '.join(steps.MODELS)}")
-    rows = list(steps.measure_steps(args.models or list(steps.MODELS), device, args.repeats, tiny=_tiny(args, device)))
-    print(steps.format_steps(rows, markdown=args.markdown))
-    return int(not steps.agree(rows))
+    agreed: list[bool] = []
+    for name in args.models or steps.MODELS:
+        rows = list(steps.measure_steps(name, device, args.repeats, tiny=_tiny(args, device)))
+        print(steps.format_steps(rows, header=not agreed, markdown=args.markdown), flush=True)
+        agreed.append(steps.agree(rows))
+    return int(not all(agreed))
 
 
 def _dropins(args: argparse.Namespace) -> int:

@@ -7,6 +7,7 @@ import gc
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -61,13 +62,7 @@ MODELS = {
     "llama-3.2-1b-packed": Model("llama", _decoder(2, 2048, 8192, 32, 8, 64), 1, 8192, packed=True),
 }
 _TINY = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "vocab_size": 64, "image_size": 32}
-_TINY |= {
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "sliding_window": 8,
-    "num_local_experts": 4,
-}
+_TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "sliding_window": 8}
 
 
 class Trainer:
@@ -86,7 +81,8 @@ class Trainer:
 
     def gradients(self) -> list[float]:
         """A sample of them, before any step. It also compiles whatever the attention compiles."""
-        self._network(**self._batch).loss.backward()
+        with _every_expert(self._network):
+            self._network(**self._batch).loss.backward()
         found = [weight.grad.flatten() for weight in self._network.parameters() if weight.grad is not None]
         sample: list[float] = torch.cat([x[:: math.ceil(len(x) / _SAMPLE)] for x in found]).tolist()
         self._optimizer.zero_grad()
@@ -102,6 +98,20 @@ class Trainer:
 
     def step_ms(self, repeats: int) -> float:
         return host_time(self.step, repeats).median_us / 1e3
+
+
+@contextmanager
+def _every_expert(network: torch.nn.Module) -> Iterator[None]:
+    """Rounding decides where a near-tied token is routed, and the 2% that change experts move the gradients by 8%."""
+    routers: list[Any] = [module for name, module in network.named_modules() if name.endswith(".router")]
+    chosen = [router.top_k for router in routers]
+    for router in routers:
+        router.top_k = router.num_experts
+    try:
+        yield
+    finally:
+        for router, top_k in zip(routers, chosen, strict=True):
+            router.top_k = top_k
 
 
 def _batch(model: Model, dtype: torch.dtype, device: str) -> dict[str, Any]:
@@ -131,12 +141,12 @@ class StepRow(NamedTuple):
     failure: str = ""
 
 
-def measure_steps(names: Sequence[str], device: str, repeats: int, *, tiny: bool) -> Iterator[StepRow]:
-    for name in names:
-        model = MODELS[name].tiny() if tiny else MODELS[name]
-        for attention in (OURS, *(one for one in model.stock if device == "cuda" or one in ("sdpa", "eager"))):
-            yield _measure(name, model, attention, device, repeats)
-            gc.collect()
+def measure_steps(name: str, device: str, repeats: int, *, tiny: bool) -> Iterator[StepRow]:
+    """One model's rows, attnhub's first."""
+    model = MODELS[name].tiny() if tiny else MODELS[name]
+    for attention in (OURS, *(one for one in model.stock if device == "cuda" or one in ("sdpa", "eager"))):
+        yield _measure(name, model, attention, device, repeats)
+        gc.collect()
 
 
 def _measure(name: str, model: Model, attention: str, device: str, repeats: int) -> StepRow:
@@ -156,17 +166,15 @@ def _gap(row: StepRow, ours: StepRow) -> float:
     return math.dist(row.gradients, ours.gradients) / math.hypot(*row.gradients)
 
 
-def _beside_ours(rows: Sequence[StepRow]) -> Iterator[tuple[StepRow, StepRow]]:
-    ours = {row.model: row for row in rows if row.attention == OURS}
-    return ((row, ours[row.model]) for row in rows)
-
-
 def agree(rows: Sequence[StepRow]) -> bool:
-    return all(_gap(row, ours) <= LARGEST_GAP for row, ours in _beside_ours(rows) if not row.failure)
+    return all(_gap(row, rows[0]) <= LARGEST_GAP for row in rows if not row.failure)
 
 
-def format_steps(rows: Sequence[StepRow], *, markdown: bool = False) -> str:
-    def numbers(row: StepRow, ours: StepRow) -> list[str]:
+def format_steps(rows: Sequence[StepRow], *, header: bool, markdown: bool = False) -> str:
+    """One model's part of a table, whose labels' columns are wide enough for every model."""
+    ours = rows[0]
+
+    def numbers(row: StepRow) -> list[str]:
         if row.milliseconds is None or ours.milliseconds is None:
             return [row.failure, "", ""]
         compared = (
@@ -174,5 +182,7 @@ def format_steps(rows: Sequence[StepRow], *, markdown: bool = False) -> str:
         )
         return [f"{row.milliseconds:.1f}", *compared]
 
-    lines = [[row.model, row.attention, *numbers(row, ours)] for row, ours in _beside_ours(rows)]
-    return render(["model", "attention", "step ms", "over attnhub", "gradient gap"], lines, labels=2, markdown=markdown)
+    labels = ["model".ljust(max(map(len, MODELS))), "attention".ljust(max(map(len, _STOCK)))]
+    lines = [[row.model, row.attention, *numbers(row)] for row in rows]
+    table = render([*labels, "step ms", "over attnhub", "gradient gap"], lines, labels=2, markdown=markdown)
+    return table if header else table.split("\n", 2)[2]
