@@ -98,7 +98,7 @@ def test_vision_models_match_eager(name, side):
     assert_like_eager(name, lambda model: model(pixels)[0])
 
 
-@pytest.mark.parametrize("padding", ["none", "right"])
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
 @pytest.mark.parametrize("name", ["bart", "t5"])
 def test_cross_attention_matches_eager(name, padding):
     assert_like_eager(name, lambda model: model(IDS, PADDING[padding], decoder_input_ids=IDS[:, :4])[0])
@@ -120,13 +120,14 @@ PACKING |= {"offsets": OFFSETS, "both": OFFSETS | {"use_cache": False}}
 @pytest.mark.parametrize(
     ("name", "packing"),
     [("llama", packing) for packing in PACKING]
-    + [(name, packing) for name in ("gpt2", "gemma2", "gpt_oss") for packing in ("no cache", "cache", "offsets")],
+    + [(name, packing) for name in ("gpt2", "gemma2", "gpt_oss") for packing in ("no cache", "cache", "offsets")]
+    + [("bert", "offsets"), ("modernbert", "offsets")],
 )
 def test_packed_documents_match_separate_runs(name, packing):
     def run(model):
         if model.config._attn_implementation == "eager":
-            return torch.cat([model(IDS[:1, a:b]).logits for a, b in itertools.pairwise(DOCUMENTS)], dim=1)
-        return model(IDS[:1], position_ids=POSITIONS, **PACKING[packing]).logits
+            return torch.cat([model(IDS[:1, a:b])[0] for a, b in itertools.pairwise(DOCUMENTS)], dim=1)
+        return model(IDS[:1], position_ids=POSITIONS, **PACKING[packing])[0]
 
     assert_like_eager(name, run)
 

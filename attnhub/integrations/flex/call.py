@@ -39,6 +39,9 @@ def create_block_mask(
     device: object = None,
     BLOCK_SIZE: object = None,
     _compile: bool = False,
+    separate_full_blocks: bool = True,
+    compute_dq_write_order: bool = False,
+    dq_kv_order: bool = True,
 ) -> LazyBlockMask:
     """Takes torch's arguments, and computes nothing."""
     return LazyBlockMask(mask_mod, (Q_LEN, KV_LEN))
