@@ -54,6 +54,7 @@ class Case:
     fp8_cache: bool = False
     latent: bool = False
     train: bool = False
+    headline: bool = False
 
     def __post_init__(self) -> None:
         problems = {

@@ -18,6 +18,7 @@ from attnhub_bench.cases import PASSES, UsageError, load_cases
 from attnhub_bench.contenders import OWN_DEFAULT, find_contenders
 from attnhub_bench.contenders.own import AUTO, own_names
 from attnhub_bench.jobs import plan_jobs
+from attnhub_bench.plot import save_plot
 from attnhub_bench.report import METRICS, format_report
 from attnhub_bench.results import FAILURES, Results
 from attnhub_bench.suite import default_workers, run_suite
@@ -46,8 +47,8 @@ def _run(args: argparse.Namespace) -> int:
     planned = plan_jobs(cases, [args.pass_] if args.pass_ else PASSES, find_contenders(args.contenders, device))
     if not planned:
         raise UsageError(f"none of these cases has a {args.pass_} pass")
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        raise UsageError(f"--json {args.json} must name a file in an existing folder")
+    if args.json:
+        _check_output("--json", args.json)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # report what there is, as after Ctrl-C
     try:
         results = run_suite(
@@ -67,7 +68,16 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> int:
-    print(format_report(Results.load(args.json), args.metric, markdown=args.markdown))
+    if args.plot:
+        _check_output("--plot", args.plot)
+        if args.plot.suffix not in (".svg", ".png"):
+            raise UsageError(f"--plot {args.plot} must end in .svg or .png")
+        if args.metric != "device":
+            raise UsageError(f"--plot draws device times, and cannot go with --metric {args.metric}")
+    results = Results.load(args.json)
+    if args.plot:
+        save_plot(results, args.plot)
+    print(format_report(results, args.metric, markdown=args.markdown))
     return 0
 
 
@@ -129,6 +139,11 @@ COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
 }
 
 
+def _check_output(option: str, path: Path) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise UsageError(f"{option} {path} must name a file in an existing folder")
+
+
 def _backend(args: argparse.Namespace, device: str, names: Sequence[str]) -> str:
     backend: str = args.backend or OWN_DEFAULT[device]
     if backend not in names:
@@ -171,6 +186,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--repeats", type=count, default=10, help="timed calls of each job (default: 10)")
     report.add_argument("json", type=Path, metavar="FILE")
     report.add_argument("--metric", choices=METRICS, default="device")
+    report.add_argument("--plot", type=Path, metavar="FILE", help="also draw the ratios, as .svg or .png")
     memory.add_argument("--tokens", type=count, nargs=2, metavar=("SHORT", "LONG"), help="the two lengths")
     masks.add_argument("--backend", help="an attnhub backend (default: triton on a GPU, else portable)")
     train.add_argument("--backend", help="an attnhub backend, or auto (default: triton on a GPU, else portable)")

@@ -7,6 +7,7 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
+from attnhub_bench.cases import Pass, load_cases
 from attnhub_bench.contenders.own import AUTO, OWN
 from attnhub_bench.results import FAILURES, Results, Row
 from attnhub_bench.tables import render
@@ -27,6 +28,28 @@ def best_variant(rows: list[Row]) -> Row:
     return min(rows, key=lambda row: (row.status != "ok", row.status not in FAILURES, row.device_us or 0))
 
 
+def leading_contender(results: Results) -> str | None:
+    return next(iter(_own_contenders(results)), None)
+
+
+def speedups(results: Results) -> dict[Pass, dict[str, float]]:
+    """The best peer's time over that of attnhub's leading contender, by pass and case, where both have one."""
+    leader = leading_contender(results)
+    times: dict[tuple[Pass, str, bool], list[float]] = defaultdict(list)
+    for row in results.rows:
+        if row.status == "ok" and row.device_us and (row.contender == leader or not row.own):
+            times[row.pass_, row.case, row.own].append(row.device_us)
+    ratios: dict[Pass, dict[str, float]] = {}
+    for (pass_, case, own), ours in times.items():
+        if own and (theirs := times.get((pass_, case, False))):
+            ratios.setdefault(pass_, {})[case] = min(theirs) / min(ours)
+    return ratios
+
+
+def _own_contenders(results: Results) -> list[str]:
+    return sorted(dict.fromkeys(row.contender for row in results.rows if row.own), key=lambda name: name != OWN)
+
+
 def format_report(results: Results, metric: str = "device", *, markdown: bool = False) -> str:
     title, value = METRICS[metric]
     grid: dict[tuple[str, str], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
@@ -34,7 +57,7 @@ def format_report(results: Results, metric: str = "device", *, markdown: bool = 
         grid[row.case, row.pass_][row.contender].append(row)
     names = list(dict.fromkeys(row.contender for row in results.rows))
     peers = list(dict.fromkeys(row.contender for row in results.rows if not row.own))
-    ours = sorted(dict.fromkeys(row.contender for row in results.rows if row.own), key=lambda name: name != OWN)
+    ours = _own_contenders(results)
     choosers = [name for name in names if name in (OWN, AUTO)]
     floors = ["floor"] * (metric == "device" and "H100" in results.machine["name"])
     # Each ratio's heading: the contenders whose best is its numerator, and its denominator.
@@ -68,7 +91,21 @@ def format_report(results: Results, metric: str = "device", *, markdown: bool = 
 
     header = ["case", "pass", *names, *floors, *against, *(f"{name} ran" for name in choosers)]
     table = render(header, lines, labels=2, markdown=markdown)
-    return ("\n\n" if markdown else "\n").join([_heading(results, title), table, *_notes(results, table, markdown)])
+    headline = _headline(results) if metric == "device" else []
+    parts = [_heading(results, title), table, *headline, *_notes(results, table, markdown)]
+    return ("\n\n" if markdown else "\n").join(parts)
+
+
+def _headline(results: Results) -> list[str]:
+    """A pass is left out unless every headline case has a ratio: a mean over some would pass for the whole."""
+    cases = [name for name, case in load_cases().items() if case.headline]
+    means = ", ".join(
+        f"{statistics.geometric_mean(ratios[case] for case in cases):.2f} {pass_}"
+        for pass_, ratios in speedups(results).items()
+        if ratios.keys() >= set(cases)
+    )
+    label = f"Geometric mean of best/{leading_contender(results)} over the {len(cases)} headline cases"
+    return [f"{label}: {means}."] if means else []
 
 
 def _cell(row: Row, variants: list[Row], value: Callable[[Row], float]) -> str:
