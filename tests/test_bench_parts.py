@@ -252,6 +252,8 @@ def test_private_torch_names_are_where_they_were():
         ("-c fa9", "no contender is named 'fa9'"),
         ("-c flex --device cpu", "flex needs a CUDA GPU"),
         ("decode.* --pass train", "none of these cases has a train pass"),
+        ("--seed 3", "--seed needs --draw"),
+        ("--draw 2 short.*", "The cases are drawn.0.none-"),
         ("--deadline 0", "must be positive"),
         ("--json no/such/folder.json", "existing folder"),
         ("report no-such-file.json", "is not a benchmark's JSON file"),

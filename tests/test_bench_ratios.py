@@ -1,4 +1,4 @@
-"""What the benchmark makes of the best peer's time over attnhub's: the headline and the plot."""
+"""What the benchmark makes of the best peer's time over attnhub's: the headline, the slow cases and the plot."""
 
 import sys
 from xml.etree import ElementTree
@@ -37,6 +37,14 @@ def test_headline_covers_its_cases_and_only_passes_that_have_them_all():
     lines = format_report(run_of(*others, timed(first, triton=1, own=1, fa2=2**13, flex=2**14))).splitlines()
     assert "Geometric mean of best/own over the 13 headline cases: 2.00 forward." in lines
     assert "headline" not in format_report(run_of(*others))
+
+
+def test_last_line_of_a_drawn_run_names_what_is_slow_or_failed():
+    fine = [timed("drawn.0", own=10, fa2=9), timed("drawn.1", own=10), timed("drawn.2", own=None)]
+    slow = [timed("drawn.3", own=10, fa2=8), timed("drawn.4", "train", own=10, fa2=20, flex=5)]
+    assert format_report(run_of(*fine)).endswith("own is under 0.9x the best peer on 0 of 1 lines compared.")
+    last = format_report(run_of(*fine, *slow, timed("drawn.5", own=None, fa2=1))).splitlines()[-1]
+    assert last.endswith("3 of 4 lines compared: drawn.5 forward (wrong), drawn.4 train (0.50), drawn.3 forward (0.80)")
 
 
 def test_plot_shows_wins_and_losses_in_the_same_bytes_each_time(tmp_path):

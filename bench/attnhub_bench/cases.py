@@ -18,6 +18,7 @@ CAUSAL_MASKS = ("causal", "window", "documents", "dilated", "padded", "selected"
 MASKS = ("none", *CAUSAL_MASKS, "prefix", "neighborhood", "compressed")
 FP8 = "float8_e4m3fn"
 DTYPES = ("bfloat16", "float16", "float32", FP8)
+STORAGES = ("bshd", "bhsd", "fused")
 
 
 class UsageError(ValueError):
@@ -53,6 +54,7 @@ class Case:
     prefills: int = 0
     fp8_cache: bool = False
     latent: bool = False
+    storage: str = "bshd"
     train: bool = False
     headline: bool = False
 
@@ -70,6 +72,7 @@ class Case:
             "a latent case needs dv <= d, and no fp8": self.latent and (self.dv > self.d or self.scaled),
             "fp8, paged and latent cases cannot train": self.train and (self.scaled or self.page or self.latent),
             f"a {self.mask} case needs sk = sq": self.mask in ("dilated", "padded", "selected") and self.sk != self.sq,
+            f"these tensors cannot have the storage {self.storage!r}": not self.can_store(self.storage),
             "a case with a bias takes no mask and no lengths": self.bias and (self.mask != "none" or self.lengths),
         }
         for problem, present in problems.items():
@@ -130,6 +133,12 @@ class Case:
         """The rows and columns of a neighborhood case's image."""
         return -(-self.sq // self.width), self.width
 
+    def can_store(self, storage: str) -> bool:
+        alike = (self.sq, self.d, self.dtype) == (self.sk, self.dv, self.kv_dtype)
+        if storage == "fused":
+            return alike and not (self.cached or self.latent)
+        return storage == "bshd" or (storage == "bhsd" and not self.packed)
+
     def sequence_lengths(self) -> list[int]:
         """The number of keys in each sequence."""
         if self.lengths is None:
@@ -153,7 +162,7 @@ class Case:
         """The same features at a size that a CPU runs in milliseconds."""
         sq, sk = min(self.sq, 24 if self.mixed else 96), min(self.sk, 96)
         if self.mask == "compressed" or self.sk < self.sq:
-            sk = sq // 8
+            sk = max(sq // 8, 1)
         hk = min(self.hk, 2)
         return replace(
             self,
@@ -178,14 +187,15 @@ class Case:
 
 
 def load_cases(patterns: Sequence[str] = ()) -> dict[str, Case]:
-    """The cases whose names match any of the glob patterns (all, given none), in the file's order."""
+    """The workloads that match, in the file's order."""
     groups = tomllib.loads(files("attnhub_bench").joinpath("workloads.toml").read_text())
     tables = {f"{group}.{name}": fields for group, members in groups.items() for name, fields in members.items()}
+    return matching({name: Case.of(name, **fields) for name, fields in tables.items()}, patterns)
+
+
+def matching(cases: dict[str, Case], patterns: Sequence[str]) -> dict[str, Case]:
+    """The cases whose names match any of the glob patterns; all, given none."""
     for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in tables):
-            raise UsageError(f"no case matches {pattern!r}. The cases are {', '.join(tables)}")
-    return {
-        name: Case.of(name, **fields)
-        for name, fields in tables.items()
-        if not patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
-    }
+        if not any(fnmatchcase(name, pattern) for name in cases):
+            raise UsageError(f"no case matches {pattern!r}. The cases are {', '.join(cases)}")
+    return {name: case for name, case in cases.items() if any(fnmatchcase(name, one) for one in patterns or ["*"])}

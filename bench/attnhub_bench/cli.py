@@ -14,9 +14,10 @@ import torch
 import attnhub
 from attnhub.cli.options import positive
 from attnhub_bench import growth, mask_costs, steps, training
-from attnhub_bench.cases import PASSES, UsageError, load_cases
+from attnhub_bench.cases import PASSES, UsageError, load_cases, matching
 from attnhub_bench.contenders import OWN_DEFAULT, find_contenders
 from attnhub_bench.contenders.own import AUTO, own_names
+from attnhub_bench.drawn import draw_cases
 from attnhub_bench.jobs import plan_jobs
 from attnhub_bench.plot import save_plot
 from attnhub_bench.report import METRICS, format_report
@@ -43,7 +44,10 @@ def dispatch(argv: Sequence[str] | None) -> int:
 
 def _run(args: argparse.Namespace) -> int:
     device = _device(args)
-    cases = [case.tiny() if _tiny(args, device) else case for case in load_cases(args.cases).values()]
+    if args.seed is not None and not args.draw:
+        raise UsageError("--seed needs --draw")
+    named = matching(draw_cases(args.draw, args.seed or 0) if args.draw else load_cases(), args.cases)
+    cases = [case.tiny() if _tiny(args, device) else case for case in named.values()]
     planned = plan_jobs(cases, [args.pass_] if args.pass_ else PASSES, find_contenders(args.contenders, device))
     if not planned:
         raise UsageError(f"none of these cases has a {args.pass_} pass")
@@ -178,6 +182,8 @@ def _parser() -> argparse.ArgumentParser:
     count, seconds = positive(int), positive(float)
 
     run.add_argument("cases", nargs="*", metavar="GLOB", help="case names, such as 'short.*' (default: all)")
+    run.add_argument("--draw", type=count, metavar="COUNT", help="run so many random calls in place of the workloads")
+    run.add_argument("--seed", type=int, help="of --draw (default: 0)")
     run.add_argument("--pass", dest="pass_", choices=PASSES, help="only this pass")
     run.add_argument("--json", type=Path, metavar="FILE", help="write the results here as they arrive")
     run.add_argument("--deadline", type=seconds, default=math.inf, metavar="SECONDS", help="then report what is done")

@@ -24,7 +24,7 @@ LOCAL_BLOCKS = 2  # that NSA always selects: the query's own and the one before
 @dataclass(frozen=True)
 class Inputs:
     case: Case
-    q: Tensor  # [b, sq, hq, d], or [tokens, hq, d] when packed
+    q: Tensor  # [b, sq, hq, d], or [tokens, hq, d] when packed. `case.storage` changes only the strides
     k: Tensor  # likewise, or [pages, page, hk, d] when paged
     v: Tensor
     dout: Tensor | None  # present in training
@@ -76,6 +76,9 @@ def make_inputs(case: Case, device: str | torch.device = "cuda", *, train: bool 
         x /= scale.repeat_interleave(x.shape[-2] // case.hk)[:, None]
         return x.clamp_(-largest, largest).to(torch.float8_e4m3fn)
 
+    def ordered(x: Tensor) -> Tensor:
+        return x.transpose(1, 2).contiguous().transpose(1, 2) if case.storage == "bhsd" else x
+
     lengths, queries = case.sequence_lengths(), case.query_lengths()
     q_tokens, k_tokens = ((sum(queries),), (case.sk,)) if case.packed else ((case.b, case.sq), (case.b, case.sk))
     extras: dict[str, Tensor] = {}
@@ -104,9 +107,14 @@ def make_inputs(case: Case, device: str | torch.device = "cuda", *, train: bool 
     if case.softcap:
         q *= 4
     q, k, v = stored("q", q, case.dtype), stored("k", k, case.kv_dtype), stored("v", v, case.kv_dtype)
+    if case.storage == "fused":
+        q, k, v = (x.detach() for x in torch.split(torch.cat([q, k, v], -2), [case.hq, case.hk, case.hk], -2))
+    q, k = ordered(q), ordered(k)
+    v = k[..., : case.dv] if case.latent else ordered(v)
     if case.sinks:
         extras["sinks"] = normal(case.hq, dtype="float32") + 3
-    inputs = Inputs(case, q, k, v, normal(*q_tokens, case.hq, case.dv) if train else None, lengths, **extras)
+    dout = ordered(normal(*q_tokens, case.hq, case.dv)) if train else None
+    inputs = Inputs(case, q, k, v, dout, lengths, **extras)
     for leaf in inputs.leaves.values():
         leaf.requires_grad_(train)
     return inputs

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from attnhub_bench.cases import Pass, load_cases
 from attnhub_bench.contenders.own import AUTO, OWN
+from attnhub_bench.drawn import PREFIX as DRAWN
 from attnhub_bench.results import FAILURES, Results, Row
 from attnhub_bench.tables import render
 
@@ -20,6 +21,7 @@ METRICS: dict[str, tuple[str, Callable[[Row], float]]] = {
 SHORT_STATUS = {"unsupported": "-", "not installed": "absent", "unfinished": "...", "out of memory": "OOM"}
 NAMED_RATIOS = ("flex", "fa2")
 MOST_FAILURES_LISTED = 10
+SLOW = 0.9
 WIDTH = 120
 
 
@@ -93,6 +95,8 @@ def format_report(results: Results, metric: str = "device", *, markdown: bool = 
     table = render(header, lines, labels=2, markdown=markdown)
     headline = _headline(results) if metric == "device" else []
     parts = [_heading(results, title), table, *headline, *_notes(results, table, markdown)]
+    if metric == "device" and ours and any(case.startswith(DRAWN) for case, _ in grid):
+        parts.append(_slow_cases(results))
     return ("\n\n" if markdown else "\n").join(parts)
 
 
@@ -106,6 +110,21 @@ def _headline(results: Results) -> list[str]:
     )
     label = f"Geometric mean of best/{leading_contender(results)} over the {len(cases)} headline cases"
     return [f"{label}: {means}."] if means else []
+
+
+def _slow_cases(results: Results) -> str:
+    """The slowest first, after those that a peer ran and attnhub could not."""
+    leader = leading_contender(results)
+    by_peers = {(row.case, row.pass_) for row in results.rows if row.status == "ok" and not row.own}
+    lost = [
+        f"{row.case} {row.pass_} ({row.status})"
+        for row in results.rows
+        if row.contender == leader and row.status not in ("ok", "unfinished") and (row.case, row.pass_) in by_peers
+    ]
+    ratios = sorted((ratio, case, pass_) for pass_, one in speedups(results).items() for case, ratio in one.items())
+    slow = lost + [f"{case} {pass_} ({ratio:.2f})" for ratio, case, pass_ in ratios if ratio < SLOW]
+    count = f"{leader} is under {SLOW}x the best peer on {len(slow)} of {len(lost) + len(ratios)} lines compared"
+    return f"{count}: {', '.join(slow)}" if slow else f"{count}."
 
 
 def _cell(row: Row, variants: list[Row], value: Callable[[Row], float]) -> str:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import Tensor
+
 import attnhub
 from attnhub import masks, scores
 from attnhub_bench.inputs import Inputs
@@ -23,13 +25,18 @@ def make_spec(inputs: Inputs) -> attnhub.Spec:
     )
 
 
+def arguments(inputs: Inputs) -> list[Tensor]:
+    """q, k and v with their axes in the Spec's order."""
+    return [x.transpose(1, 2) if inputs.case.storage == "bhsd" else x for x in (inputs.q, inputs.k, inputs.v)]
+
+
 def _layout(inputs: Inputs) -> Any:
-    case = inputs.case
+    case, order = inputs.case, "bhsd" if inputs.case.storage == "bhsd" else "bshd"
     if case.page:
-        return attnhub.Paged(inputs.page_table, inputs.kv_lengths, inputs.cu_seqlens)
+        return attnhub.Paged(inputs.page_table, inputs.kv_lengths, inputs.cu_seqlens, order=order)
     if case.cached:
-        return attnhub.Dense(kv_lengths=inputs.kv_lengths)
-    return attnhub.Packed(inputs.cu_seqlens) if case.packed else "bshd"
+        return attnhub.Dense(order, kv_lengths=inputs.kv_lengths)
+    return attnhub.Packed(inputs.cu_seqlens) if case.packed else order
 
 
 def _mask(inputs: Inputs) -> Any:

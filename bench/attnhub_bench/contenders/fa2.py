@@ -9,8 +9,8 @@ from functools import partial
 from torch.nn.functional import pad
 
 from attnhub_bench.cases import Case
-from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, refuse_features
-from attnhub_bench.contenders.layouts import on_residues, on_tokens
+from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused, refuse_features
+from attnhub_bench.contenders.layouts import has_residues, on_residues, on_tokens
 from attnhub_bench.contenders.unpadding import on_unpadded
 from attnhub_bench.inputs import Attend, Inputs
 from attnhub_bench.torch_private import flash_attention
@@ -22,6 +22,12 @@ class FlashAttention2(Contender):
     def variants(self, case: Case) -> tuple[str, ...]:
         refuse_features(case, "softcap", "sinks", "alibi", "bias", "cached", "scaled")
         refuse_features(case, "selected", "prefix", "neighborhood", "compressed")
+        if case.dtype == "float32" or case.d > 256 or case.dv > case.d:
+            raise Refused("takes 16-bit heads up to 256, and none larger for v than for k")
+        if case.dv < case.d and case.mask in ("padded", "dilated"):
+            raise Refused("is not given a smaller head for v under this mask")
+        if case.mask == "dilated" and not has_residues(case):
+            raise Refused("cannot view this dilated window as a plain one")
         return (DEFAULT_VARIANT,)
 
     @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor
 from attnhub_bench.cases import Case
 from attnhub_bench.contenders import mods
 from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused, refuse_features
-from attnhub_bench.contenders.layouts import on_residues, on_tokens
+from attnhub_bench.contenders.layouts import has_residues, on_residues, on_tokens
 from attnhub_bench.contenders.unpadding import on_unpadded
 from attnhub_bench.inputs import Attend, Inputs
 
@@ -33,9 +33,9 @@ class FlashAttention4(Contender):
         except metadata.PackageNotFoundError:
             raise Refused("pip install flash-attn-4", "not installed") from None
         refuse_features(case, "bias")  # a score function could add it, but not give its gradient
-        if case.scaled or case.d > 256:
-            raise Refused("on Hopper it takes neither fp8 nor heads above 256")
-        if case.mask == "dilated":
+        if case.scaled or case.dtype == "float32" or case.d > 256:
+            raise Refused("on Hopper it takes only 16-bit heads up to 256")
+        if case.mask == "dilated" and has_residues(case):
             return DEFAULT_VARIANT, RESIDUES
         if case.alibi and not case.causal:
             raise Refused("its alibi function here assumes a causal mask")

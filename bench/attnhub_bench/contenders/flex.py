@@ -26,6 +26,7 @@ PIPELINED = "pipelined"  # torch 2.11's decoding kernel defaults to one stage
 FOLDED_ROWS = {"folded-16": 16, "folded-64": 64}
 PAGED_SPLITS = 16  # its own choice, made from the batch size, leaves one block to walk the longest sequence
 ENDLESS_BLOCK = 1 << 30
+LARGEST_POOL_MASK = 1 << 30
 
 
 class Flex(Contender):
@@ -37,10 +38,14 @@ class Flex(Contender):
             raise Refused("is given a cache only as pages, under a dense q")
         if case.d > 256:
             raise Refused("is not tried on heads above 256: padded to a power of two, its tiles overflow shared memory")
+        if case.page and case.storage == "bhsd":
+            raise Refused("cannot view a pool with heads before tokens as one row")
+        if case.page and case.b * case.sq * sum(case.sequence_lengths()) > LARGEST_POOL_MASK:
+            raise Refused("its block mask would be built from too large a mask of every sequence over the whole pool")
         if case.sq < case.sk:
             return PIPELINED, DEFAULT_VARIANT
         if case.mask == "selected":
-            return *FOLDED_ROWS, DEFAULT_VARIANT
+            return *(name for name, rows in FOLDED_ROWS.items() if rows % (case.hq // case.hk) == 0), DEFAULT_VARIANT
         narrow = case.sk < 512 or case.ragged or case.mask == "neighborhood" or 0 < case.window < 512
         # torch's tiles are 64 x 64 already, except at these head sizes, and when it treats few queries as decoding.
         if narrow and (case.d in (64, 128) or case.sq < 128):

@@ -27,6 +27,8 @@ class FromJax(Contender):
     def variants(self, case: Case) -> tuple[str, ...]:
         if importlib.util.find_spec("jax") is None:
             raise Refused("JAX is not installed", "not installed")
+        if case.storage != "bshd":
+            raise Refused("is given only contiguous bshd arrays")
         return self.jax_variants(case)
 
     @abstractmethod

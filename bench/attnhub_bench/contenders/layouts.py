@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from attnhub_bench.cases import Case
 from attnhub_bench.inputs import Attend, Inputs
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -21,6 +22,11 @@ def on_bhsd(inputs: Inputs, kernel: Kernel) -> Attend:
     if case.packed:
         return lambda: kernel(q, k, v).transpose(1, 2).squeeze(0)
     return lambda: kernel(q, k, v).transpose(1, 2)
+
+
+def has_residues(case: Case) -> bool:
+    """Whether `on_residues` has views to give, and nothing in the case depends on a token's head or distance."""
+    return case.storage == "bshd" and case.sq % case.dilation == 0 and not (case.sinks or case.alibi)
 
 
 def on_residues(inputs: Inputs, kernel: Kernel) -> Attend:

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
+from torch import Tensor
+
 import attnhub
 from attnhub.dispatch.registry import BUILT_IN, backends, registry
 from attnhub.frameworks import torch_eager
 from attnhub_bench.cases import Case
 from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused
 from attnhub_bench.inputs import Attend, Inputs
-from attnhub_bench.specs import make_spec
+from attnhub_bench.specs import arguments, make_spec
 
 AUTO = "auto"  # whichever backend attnhub chooses
 OWN = "own"  # its choice among its own kernels
@@ -31,12 +33,14 @@ class Attnhub(Contender):
     @contextmanager
     def prepare(self, inputs: Inputs, variant: str) -> Iterator[Attend]:
         backend = None if self.name in (AUTO, OWN) else self.name
-        q, k, v, spec = inputs.q, inputs.k, inputs.v, make_spec(inputs)
+        (q, k, v), spec = arguments(inputs), make_spec(inputs)
+        renewed = inputs.case.changing or inputs.case.mask == "documents"  # new arrays make a new spec on every step
+
+        def attend() -> Tensor:
+            return attnhub.attention(make_spec(inputs) if renewed else spec, q, k, v, backend=backend)
+
         try:
-            if inputs.case.changing or inputs.case.mask == "documents":  # new arrays make a new spec on every step
-                yield lambda: attnhub.attention(make_spec(inputs), q, k, v, backend=backend)
-            else:
-                yield lambda: attnhub.attention(spec, q, k, v, backend=backend)
+            yield (lambda: attend().transpose(1, 2)) if inputs.case.storage == "bhsd" else attend
         except attnhub.UnsupportedError as error:
             raise Refused(str(error)) from error
 
@@ -44,7 +48,7 @@ class Attnhub(Contender):
         if self.name not in (AUTO, OWN):
             return ""
         train = inputs.dout is not None
-        report = attnhub.explain(make_spec(inputs), inputs.q, inputs.k, inputs.v, return_lse=train)
+        report = attnhub.explain(make_spec(inputs), *arguments(inputs), return_lse=train)
         return "+".join(dict.fromkeys(map(str, (report.forward, report.backward)[: 1 + train])))
 
 

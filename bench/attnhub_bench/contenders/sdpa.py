@@ -21,10 +21,14 @@ from attnhub_bench.inputs import Attend, Inputs
 LARGEST_DENSE_MASK = 1 << 28
 
 
+def _is_causal(case: Case) -> bool:
+    return case.mask == "causal" and case.sq == case.sk and not case.packed
+
+
 def sdpa_arguments(inputs: Inputs) -> dict[str, Any]:
     """SDPA's keywords for a case. A mask is made additive here, which SDPA would otherwise do in every call."""
     case = inputs.case
-    is_causal = case.mask == "causal" and case.sq == case.sk and not case.packed
+    is_causal = _is_causal(case)
     keep, bias = mods.row_mask(inputs), inputs.bias
     if keep is not None and not is_causal:
         bias = torch.where(mods.evaluate(keep, inputs, 0, case.sq), 0.0, -math.inf).to(inputs.q.dtype)
@@ -34,8 +38,10 @@ def sdpa_arguments(inputs: Inputs) -> dict[str, Any]:
 class Sdpa(Contender):
     def variants(self, case: Case) -> tuple[str, ...]:
         refuse_features(case, "softcap", "sinks", "alibi", "cached", "scaled")
-        if (case.ragged or case.mask not in ("none", "causal")) and case.sq * case.sk > LARGEST_DENSE_MASK:
-            raise Refused(f"needs a dense mask of {case.sq} x {case.sk}")
+        masks = (case.b if case.changing else 1) * (case.hq if case.mask == "selected" else 1)
+        dense = (case.ragged or case.mask != "none") and not _is_causal(case)
+        if dense and masks * case.sq * case.sk > LARGEST_DENSE_MASK:
+            raise Refused(f"needs a dense mask of {masks} x {case.sq} x {case.sk}")
         return (DEFAULT_VARIANT,)
 
     @contextmanager
@@ -47,13 +53,15 @@ class Sdpa(Contender):
 
 
 class MemoryEfficient(Sdpa):
-    """SDPA held to its memory-efficient kernel, the only fused one that gives a bias its gradient."""
+    """SDPA held to its memory-efficient kernel, the only fused one that gives a bias its gradient or takes float32."""
 
     needs_gpu = True
 
     def variants(self, case: Case) -> tuple[str, ...]:
-        if not case.bias:
-            raise Refused("is timed only where there is a bias")
+        if not case.bias and case.dtype != "float32":
+            raise Refused("is timed only where there is a bias, or in float32")
+        if case.hq != case.hk:
+            raise Refused("does not take grouped heads")
         return super().variants(case)
 
     @contextmanager

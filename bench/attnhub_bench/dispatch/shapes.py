@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 import random
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from attnhub_bench.cases import FP8, Case, load_cases
+from attnhub_bench.sampling import between, model_length
 
 Family = list[Case]
 """Cases that share their kernels, any workloads first. Only those with `train` set have a backward pass."""
@@ -107,37 +107,26 @@ def _has_one_length(model: Case) -> bool:
 
 
 def _smaller_batch(model: Case, amount: float) -> Case:
-    hk = _between(1, model.hk, amount)
-    return replace(model, b=_between(1, model.b, amount), hq=hk * (model.hq // model.hk), hk=hk)
+    hk = between(1, model.hk, amount)
+    return replace(model, b=between(1, model.b, amount), hq=hk * (model.hq // model.hk), hk=hk)
 
 
 def _strata(count: int, rng: random.Random) -> Sequence[float]:
     return [(stratum + rng.random()) / count for stratum in rng.sample(range(count), count)]
 
 
-def _between(low: float, high: float, fraction: float) -> int:
-    """On a log scale."""
-    return max(round(low * math.pow(max(high / low, 1), fraction)), 1)
-
-
-def _length(low: int, high: int, fraction: float, rng: random.Random) -> int:
-    """Models often use a power of two, and as often do not."""
-    length = _between(low, high, fraction)
-    return length if rng.random() < 0.6 else 1 << round(math.log2(length))
-
-
 def _prefill_shape(model: Case, length: float, amount: float, rng: random.Random) -> Case:
     group, width = model.hq // model.hk, model.d + model.dv
-    sq = sk = _length(16, 4096, length, rng) if model.ragged else _length(32, 16384, length, rng)
+    sq = sk = model_length(16, 4096, length, rng) if model.ragged else model_length(32, 16384, length, rng)
     if model.mask == "compressed":
         sk = max(sq // 16, 2)
     elif model.mask == "none" and not model.ragged and rng.random() < 0.3:
-        sk = _length(32, 4096, rng.random(), rng)
-    window = _length(16, max(sq, 16), rng.random(), rng) - 1 if model.mask == "window" else 0
+        sk = model_length(32, 4096, rng.random(), rng)
+    window = model_length(16, max(sq, 16), rng.random(), rng) - 1 if model.mask == "window" else 0
     keys = min(sk, window + 1) if window else sk / (1 if model.mask == "none" else 2)
     flops = MOST_FLOPS / (30 if model.dtype == "float32" else 1)
     most_pairs = min(flops / (2 * width * group * sq * keys), MOST_ELEMENTS / (model.d * max(group * sq, sk)))
-    pairs = _between(max(most_pairs / 256, 1), most_pairs, amount)
+    pairs = between(max(most_pairs / 256, 1), most_pairs, amount)
     hk = min(rng.choice((1, 2, 4, 8) if group > 2 else (4, 8, 12, 16, 32)), pairs)
     sizes: dict[str, Any] = {"b": pairs // hk, "sq": sq, "sk": sk}
     if model.ragged:
@@ -148,8 +137,8 @@ def _prefill_shape(model: Case, length: float, amount: float, rng: random.Random
 
 
 def _decode_shape(model: Case, length: float, amount: float, rng: random.Random) -> Case:
-    sk, sq = _length(128, 65536, length, rng), rng.choice((1, 1, 1, 1, 2, 4, 8, 32))
-    pairs = _between(2, min(2 * MOST_ELEMENTS / (sk * model.d), 2048), amount)
+    sk, sq = model_length(128, 65536, length, rng), rng.choice((1, 1, 1, 1, 2, 4, 8, 32))
+    pairs = between(2, min(2 * MOST_ELEMENTS / (sk * model.d), 2048), amount)
     hk = min(rng.choice((2, 4, 8, 16)), pairs)
     if model.latent:  # Its one key head has so many queries that a step brings few tokens.
         sq, hk = min(sq, 2), 1
@@ -158,7 +147,7 @@ def _decode_shape(model: Case, length: float, amount: float, rng: random.Random)
 
 
 def _mixed_shape(model: Case, length: float, amount: float, rng: random.Random) -> Case:
-    chunk, prefills, hk = _length(32, 2048, length, rng), rng.choice((0, 1, 1, 2, 4)), rng.choice((2, 4, 8))
-    sizes: dict[str, Any] = {"b": prefills + _between(1, 128, amount), "sq": chunk, "sk": 8192, "prefills": prefills}
-    lengths = _between(128, 1024, rng.random()), rng.uniform(0.2, 1.0)
+    chunk, prefills, hk = model_length(32, 2048, length, rng), rng.choice((0, 1, 1, 2, 4)), rng.choice((2, 4, 8))
+    sizes: dict[str, Any] = {"b": prefills + between(1, 128, amount), "sq": chunk, "sk": 8192, "prefills": prefills}
+    lengths = between(128, 1024, rng.random()), rng.uniform(0.2, 1.0)
     return replace(model, **sizes, hq=hk * (model.hq // model.hk), hk=hk, lengths=lengths)
