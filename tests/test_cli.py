@@ -2,6 +2,7 @@
 
 import sys
 import types
+from pathlib import Path
 
 import pytest
 from dispatch_toys import install, measured, output, python  # noqa: F401
@@ -40,6 +41,11 @@ def test_help_lists_the_commands_and_imports_no_framework():
 def test_info_names_libraries_devices_and_backends(run):
     text = run("info")
     assert all(part in text for part in ("torch 2.", "torch: 1 x cpu", "\n  portable\n", "every feature"))
+
+
+def test_the_docs_hold_the_support_table(run):
+    page = (Path(__file__).parents[1] / "docs" / "backends.md").read_text()
+    assert f"\n\n{run('info --markdown')}\n" in page, "paste in what `attnhub info --markdown` prints"
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])

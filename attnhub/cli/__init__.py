@@ -43,7 +43,9 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False)
 
-    command("info", "show the libraries, devices and backends found").set_defaults(run=machine.info)
+    info = command("info", "show the libraries, devices and backends found")
+    info.add_argument("--markdown", action="store_true", help="print only a table of what built-in backends support")
+    info.set_defaults(run=machine.info)
 
     explain = command("explain", "show who would run a call, who cannot, and why")
     calls.add_options(explain)

@@ -8,20 +8,22 @@ import contextlib
 import importlib
 import importlib.util
 import platform
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator
 from pathlib import Path
 
+from attnhub.cli import support
 from attnhub.dispatch import measurement, store
-from attnhub.dispatch.capabilities import Capabilities
 from attnhub.dispatch.registry import backends
 from attnhub.dispatch.shipped import measurements_for
 from attnhub.dispatch.versions import installed_version
-from attnhub.spec.problem import FEATURES, INFERENCE_FEATURES, Device, Feature
+from attnhub.spec.problem import Device
 
 _LIBRARIES = ("attnhub", "torch", "jax", "triton", "jax-triton")
 
 
-def info(_: argparse.Namespace) -> str:
+def info(args: argparse.Namespace) -> str:
+    if args.markdown:
+        return support.table()
     versions = [f"{name} {installed_version(name) or 'not installed'}" for name in _LIBRARIES]
     lines = ["libraries", f"  python {platform.python_version()}, {', '.join(versions)}", "devices"]
     for framework in filter(importlib.util.find_spec, ("torch", "jax")):
@@ -34,7 +36,7 @@ def info(_: argparse.Namespace) -> str:
     lines.append("backends")
     for name, declared in backends().items():
         lines.append(f"  {name}")
-        described = [f"unavailable: {declared}"] if isinstance(declared, str) else map(_summary, declared)
+        described = [f"unavailable: {declared}"] if isinstance(declared, str) else map(support.summary, declared)
         lines += [f"    {text}" for text in described]
     return "\n".join(lines)
 
@@ -86,34 +88,3 @@ def _kernels_in(folder: Path, pattern: str, note: str) -> Iterator[str]:
 def _named(device: Device) -> str:
     details = ", ".join(filter(None, (device.arch, f"{device.cores} cores")))
     return f"{device.name or device.platform} ({details})"
-
-
-def _summary(declared: Capabilities) -> str:
-    place = "any device" if declared.platforms is None else "/".join(sorted(declared.platforms))
-    if declared.archs is not None and "cuda" in (declared.platforms or {"cuda"}):
-        place += f" (sm {_numbers(declared.archs)})"
-    passes = " and ".join(sorted(declared.passes, reverse=True))
-    parts = [
-        f"{passes} from {'/'.join(sorted(declared.frameworks))} on {place}",
-        ", ".join(sorted(declared.dtypes)),
-        f"head sizes {_numbers(declared.head_sizes)}",
-        *(f"{name} {_numbers(allowed)}" for name, allowed in declared.sizes.items()),
-        _features(declared.features),
-        *["interpreted"] * declared.interpreted,
-        *["only when named"] * declared.named_only,
-        *declared.missing_packages(),
-    ]
-    return "; ".join(parts)
-
-
-def _features(features: Set[Feature]) -> str:
-    missing = sorted((FEATURES | INFERENCE_FEATURES) - features)
-    if len(missing) < len(features):
-        return f"every feature but {', '.join(missing)}" if missing else "every feature"
-    return ", ".join(sorted(features)) or "no features"
-
-
-def _numbers(allowed: Sequence[int]) -> str:
-    if isinstance(allowed, range) and len(allowed) > 2:
-        return f"{allowed[0]} to {allowed[-1]}" + (f" by {allowed.step}" if allowed.step != 1 else "")
-    return ", ".join(map(str, allowed))
