@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import triton
 from cute_calls import CALLS
+from cutlass.cutlass_dsl import CuTeDSL
 
 import attnhub
 from attnhub import Spec, masks
@@ -84,6 +85,8 @@ def test_int64_segment_ids_keep_their_high_bits_in_the_table_of_extremes():
 def on_an_h100(monkeypatch):
     monkeypatch.setattr("attnhub.frameworks.jax.described", lambda _: H100)
     monkeypatch.setattr("attnhub.frameworks.jax_devices.target", lambda *_: H100)
+    # From 4.9 on, the DSL lowers from JAX only for the GPU that it believes to be present.
+    monkeypatch.setattr(CuTeDSL._get_dsl().envar, "arch", "sm_90a")
 
 
 @pytest.mark.parametrize(
