@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jax._src.cudnn import fused_attention_stablehlo as fused
+
+# JAX 0.12.2 requires these, and 0.11.2 refuses them.
+_TAKEN = inspect.signature(fused._dot_product_attention_fwd_cuda_lowering).parameters
+_NO_SCORE_MOD = {name: None for name in ("score_mod_name", "score_mod_jaxpr") if name in _TAKEN}
 
 
 def cudnn(q: Array, k: Array, v: Array, *, layout: str, causal: bool, scale: float) -> list[Array]:
@@ -37,4 +42,5 @@ def _options(layout: str, causal: bool, scale: float) -> dict[str, Any]:
         "mask_type": fused.MaskType.CAUSAL if causal else fused.MaskType.NO_MASK,
         "layout": (fused.AttentionLayout.BTNH if layout == "bshd" else fused.AttentionLayout.BNTH).value,
         "sliding_window_length": None,
+        **_NO_SCORE_MOD,
     }
