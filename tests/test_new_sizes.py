@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 
 import attnhub
 from attnhub import Dense, Dropout, Packed, Paged, Scales, Spec, SpecError, UnsupportedError, masks, scores
-from attnhub.backends import common
+from attnhub.backends.common import storage
 from attnhub.backends.cute import configs as cute_configs
 from attnhub.backends.cute import launcher as cute_launcher
 from attnhub.backends.triton import configs, schedule
@@ -61,7 +61,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(triton_private, "launcher", launcher)
     monkeypatch.setattr(configs, "candidates", lambda problem: offered(problem)[:1])
     monkeypatch.setattr(schedule, "_splits", lambda *_: 3)
-    monkeypatch.setattr(common, "_L2_SHARE", 2**60)
+    monkeypatch.setattr(storage, "_L2_SHARE", 2**60)
     if importlib.util.find_spec("cutlass"):
         ladders, real = cute_configs.candidates, cute_launcher.schedule
         monkeypatch.setattr(cute_configs, "candidates", lambda problem: ladders(problem)[:1])
@@ -149,15 +149,27 @@ INFERENCE_STREAMS = {
         meta(n, 4, 16),
         *pools(torch.float8_e4m3fn),
     ),
+    "fp8 in pages": lambda b, n: (
+        Spec(layout=Paged(ints(b, n), ints(b), ints(b + 1)), mask=CAUSAL),
+        meta(n, 4, 16, dtype=torch.float8_e4m3fn),
+        *pools(torch.float8_e4m3fn),
+    ),
+    "dilated": lambda b, n: (Spec(mask=masks.custom(lambda b, h, i, j: (i - j) % 2 == 0)), *dense(b, 2 * n, 2 * n)),
     "scales": lambda b, n: (Spec(scales=Scales(q=n / 7, k=-1 / n, v=n / 3, out=n - 500.5)), *dense(2, 300, 300)),
 }
 
 
-@pytest.mark.parametrize("name", INFERENCE_STREAMS)
-def test_inference_launches_what_a_fresh_binding_would(name, launches, bindings):
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [*(("triton", name) for name in INFERENCE_STREAMS), *(("cute", x) for x in ("table", "fp8 in pages", "dilated"))],
+)
+def test_inference_launches_what_a_fresh_binding_would(backend, name, launches, bindings):
+    if backend == "cute":
+        pytest.importorskip("cutlass")
+
     def step(sizes):
         launches.clear()
-        attnhub.attention(*INFERENCE_STREAMS[name](*sizes), backend="triton")
+        attnhub.attention(*INFERENCE_STREAMS[name](*sizes), backend=backend)
         return launches.copy()
 
     reuses_bindings(step, bindings)
