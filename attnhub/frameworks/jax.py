@@ -190,10 +190,8 @@ def _context(q: Array, lse: bool, batch: Batch) -> Context:
     flags = os.environ.get("XLA_FLAGS", "")
     deterministic = re.search(r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(=true|=1)?(\s|$)", flags, re.I)
     device = described(placement(q))
-    tf32, has_float64 = (
-        device.platform in ("cuda", "rocm") and _tf32(),
-        jax.dtypes.canonicalize_dtype(float) == "float64",
-    )
+    tf32 = device.is_gpu and _tf32()
+    has_float64 = jax.dtypes.canonicalize_dtype(float) == "float64"
     return Context("jax", device, lse, deterministic is not None, tf32, batch, has_float64)
 
 

@@ -41,7 +41,7 @@ class Pass:
         return 0, 1, 2, *(3 + slot for slot in (sinks, *self.problem.differentiated) if slot is not None)
 
     def on(self, device: Device) -> Pass:
-        tf32 = self.tf32 and self.problem.dtype == "float32" and device.platform in ("cuda", "rocm")
+        tf32 = self.tf32 and self.problem.dtype == "float32" and device.is_gpu
         return self.of(dataclasses.replace(self.problem, device=device, tf32=tf32))
 
     def of(self, problem: Problem) -> Pass:

@@ -62,7 +62,7 @@ def _describe_backward(key: Key) -> tuple[Problem, bool]:
 def _bind(problem: Problem, choice: Choice) -> Callable[..., Any]:
     """Binds and runs with the tensors' GPU current, where there is a choice of GPUs."""
     bind = choice.backend.forward if problem.which == "forward" else choice.backend.backward
-    if problem.device.platform not in ("cuda", "rocm") or torch.cuda.device_count() == 1:
+    if not problem.device.is_gpu or torch.cuda.device_count() == 1:
         return bind(problem, choice.config)
     ordinal = problem.device.ordinal
     return functools.partial(_on_device, ordinal, _on_device(ordinal, bind, problem, choice.config))

@@ -89,9 +89,14 @@ class Device(NamedTuple):
     cores: int = 1  # multiprocessors
     ordinal: int = 0
 
+    @property
+    def is_gpu(self) -> bool:
+        """One of NVIDIA's or AMD's."""
+        return self.platform in ("cuda", "rocm")
+
 
 def pools_readable(device: Device, *pools: ArrayInfo) -> bool:
-    return all(pool.readable(on_gpu=device.platform in ("cuda", "rocm")) for pool in pools)
+    return all(pool.readable(on_gpu=device.is_gpu) for pool in pools)
 
 
 class Sequences(NamedTuple):

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from attnhub.backends.common.graphs import row_order_cost
+from attnhub.backends.common.storage import slots_of
 from attnhub.plugin import Candidate, Expr, Problem, estimate, expr, key_ranges
 
 ROWS = 64  # of a warpgroup's matmul
@@ -110,7 +111,7 @@ def _entry_cost(p: Problem) -> float:
 
 
 def _tasks(p: Problem, heads: int, tokens: int, tile: int) -> int:
-    return (1 if p.layout == "packed" else p.b) * heads * -(-tokens // tile)
+    return slots_of(p) * heads * -(-tokens // tile)
 
 
 def _steps(p: Problem, seen: float, own_tile: int, other_tile: int) -> float:

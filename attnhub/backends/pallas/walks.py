@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from attnhub.backends.common.storage import slots_of
 from attnhub.backends.pallas.configs import per_entry
 from attnhub.backends.pallas.kernels.memory import Gaps
 from attnhub.backends.pallas.kernels.scores import Scoring, Sources
@@ -32,7 +33,7 @@ class Walks:
     """The forward pass's tiles are of queries, and walk over keys. The backward pass's are the other way round."""
 
     def __init__(self, problem: Problem, arrays: Sequence[Array], tile_q: int, tile_k: int) -> None:
-        self.batch = 1 if problem.layout == "packed" else problem.b
+        self.batch = slots_of(problem)
         self.queries, self.keys = Axis(problem.sq, tile_q), Axis(problem.sk, tile_k)
         tiling = Tiling(Axis(self.batch, self.batch), self.queries, self.keys)
         self._problem, self._arrays, self.seen = problem, arrays, Visibility(problem, _Ops(False), tiling, arrays)

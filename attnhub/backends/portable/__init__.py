@@ -48,7 +48,7 @@ def _ops(problem: Problem) -> Ops:
         return TorchOps(problem.device, deterministic)
     from attnhub.backends.portable.jax_ops import JaxOps
 
-    return JaxOps(problem.tf32, deterministic and problem.device.platform in ("cuda", "rocm"))
+    return JaxOps(problem.tf32, deterministic and problem.device.is_gpu)
 
 
 @hookimpl

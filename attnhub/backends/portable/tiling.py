@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from attnhub.backends.common.storage import slots_of
 from attnhub.backends.portable.ops import Axis
 from attnhub.plugin import Problem, key_ranges
 
@@ -33,7 +34,7 @@ def choose_tiling(problem: Problem, fixed_shapes: bool) -> Tiling:
     together = max(scores // (rows * width), 1)
     if problem.device.platform == "cpu" and problem.slots.kv_lengths is not None and together <= 8:
         together = 1  # Entries of one block all walk as far as the longest, which here costs more than blocks do.
-    batch = _even(1 if problem.layout == "packed" else problem.b, together)
+    batch = _even(slots_of(problem), together)
     return Tiling(batch, queries, keys)
 
 

@@ -17,7 +17,7 @@ class TorchOps:
     fixed_shapes = False
 
     def __init__(self, device: Device, deterministic: bool = False) -> None:
-        gpu = device.platform in ("cuda", "rocm")
+        gpu = device.is_gpu
         self._device = torch.device("cuda", device.ordinal) if gpu else torch.device(device.platform)
         self._sorts = deterministic and device.platform != "cpu"
 
