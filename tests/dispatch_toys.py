@@ -75,7 +75,7 @@ def new_process():
     """Forgets all that is not on disk."""
     store._load.cache_clear()
     shipped.shipped.cache_clear()
-    history._seen.clear()
+    history.forget()
     torch_eager.forget()
     if from_jax := sys.modules.get("attnhub.frameworks.jax"):
         from_jax._calls.clear()

@@ -72,8 +72,10 @@ DILATED = {"mask": "dilated", "window": 31, "dilation": 4}
 )
 def test_peer_declines_what_it_cannot_express(peer, fields, variant, monkeypatch):
     monkeypatch.setattr(fa4.metadata, "version", lambda name: "4")
+    case = Case.of("odd", **{"sq": 128, "hq": 4, "d": 64} | fields)
     try:
-        assert variant not in PEERS[peer].variants(Case.of("odd", **{"sq": 128, "hq": 4, "d": 64} | fields))
+        PEERS[peer].require(case)
+        assert variant not in PEERS[peer].variants(case)
     except Refused as refusal:
         assert refusal.status == "unsupported"
 

@@ -10,9 +10,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import attnhub
 from attnhub_bench import main, torch_private
-from attnhub_bench.allocations import extra_bytes
+from attnhub_bench.allocations import Unseen, extra_bytes
 from attnhub_bench.cases import Case, UsageError, load_cases
 from attnhub_bench.contenders import PEER_DEFAULTS, PEERS, mods
+from attnhub_bench.contenders.blocks import block_list, classify_blocks, table_blocks
 from attnhub_bench.contenders.layouts import on_bhsd, on_residues
 from attnhub_bench.contenders.own import Attnhub
 from attnhub_bench.contenders.unpadding import on_unpadded
@@ -122,12 +123,12 @@ def test_checker_names_the_wrong_result(index, name, factor):
 
 @pytest.mark.parametrize("name", ["short.packed-queries", "masked.neighborhood", "decode.paged-ragged"])
 def test_block_lists_sort_every_block(name, monkeypatch):
-    monkeypatch.setattr(mods, "CHUNK_ENTRIES", 1)
+    monkeypatch.setattr("attnhub_bench.contenders.blocks.CHUNK_ENTRIES", 1)
     inputs = make_inputs(CASES[name].tiny(), "cpu")
     keep = mods.row_mask(inputs)
     dense = mods.evaluate(keep, inputs, 0, inputs.case.sq)
-    partial, full = mods.classify_blocks(keep, inputs, 4, 8)
-    counts, columns = mods.block_list(partial)
+    partial, full = classify_blocks(keep, inputs, 4, 8)
+    counts, columns = block_list(partial)
     for b, row in itertools.product(range(len(dense)), range(partial.shape[2])):
         blocks = dense[b, 0, 4 * row : 4 * row + 4].split(8, -1)
         assert full[b, 0, row].tolist() == [bool(block.all()) for block in blocks]
@@ -142,7 +143,7 @@ def test_blocks_from_a_table_are_those_of_the_whole_mask(name, size):
     case = inputs.case
     dense = mods.evaluate(mods.row_mask(inputs), inputs, 0, case.sq)[:, :: case.hq // case.hk]
     blocks = dense.unflatten(3, (-1, size[1])).unflatten(2, (-1, size[0]))
-    partial, full = mods.table_blocks(case, mods.key_table(inputs), *size, each_head=True)
+    partial, full = table_blocks(case, mods.key_table(inputs), *size, each_head=True)
     assert torch.equal(full, blocks.all(dim=(3, 5)))
     assert torch.equal(partial, blocks.any(dim=(3, 5)) & ~full)
 
@@ -193,6 +194,31 @@ def test_extra_memory_counts_scratch_and_not_results():
         return (torch.ones(1 << 16) * first,)
 
     assert extra_bytes(step, "cpu") == pytest.approx((1 << 20) - (1 << 18), abs=64)
+
+
+def test_memory_that_an_earlier_step_left_does_not_offset_this_ones():
+    kept = []
+
+    def step():
+        kept.clear()
+        kept.append(torch.ones(1 << 18))
+        return (torch.ones(16),)
+
+    assert [extra_bytes(step, "cpu") for _ in range(2)] == pytest.approx([1 << 20] * 2, abs=64)
+
+
+def test_memory_that_the_profiler_missed_is_not_called_zero(monkeypatch, capsys):
+    with pytest.raises(Unseen):
+        extra_bytes(lambda: (torch.ones(1 << 10).sum(), torch.frombuffer(bytearray(8), dtype=torch.uint8)), "cpu")
+    monkeypatch.setattr(torch_private, "allocation_changes", lambda profile: [])
+    assert main(["memory", "--device", "cpu", "--tokens", "8", "16"]) == 1
+    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()[2:]] == ["unseen"] * 8
+
+
+def test_score_function_scales_in_float32_whatever_dtype_it_is_traced_in():
+    inputs = make_inputs(CASES["fp8.full-8k"].tiny(), "cpu")
+    score = mods.score_mod(inputs)(torch.tensor(256.0).to(inputs.q.dtype), 0, 1, 0, 0)
+    torch.testing.assert_close(score, 256 * inputs.q_scale[1] * inputs.k_scale[1])
 
 
 @pytest.mark.parametrize(("sizes", "verdict"), [([1 << 20, 10 << 20], "linear"), ([1 << 20, 100 << 20], "superlinear")])

@@ -33,6 +33,10 @@ def record(problem: Problem, label: str) -> None:
         seen.shapes.append(_shape(problem))
 
 
+def forget() -> None:
+    _seen.clear()
+
+
 def expect_many(problem: Problem) -> None:
     """Treats a call that has been recorded as if it had already come in many other shapes."""
     if (seen := _seen.get(_structure(problem))) is not None:

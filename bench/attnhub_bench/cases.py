@@ -12,11 +12,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from attnhub.plugin import FP8
+
 Pass = Literal["forward", "train"]
 PASSES: tuple[Pass, ...] = ("forward", "train")
 CAUSAL_MASKS = ("causal", "window", "documents", "dilated", "padded", "selected")
 MASKS = ("none", *CAUSAL_MASKS, "prefix", "neighborhood", "compressed")
-FP8 = "float8_e4m3fn"
+PATTERNS = ("dilated", "selected", "prefix", "neighborhood", "compressed")  # masks that libraries have no option for
 DTYPES = ("bfloat16", "float16", "float32", FP8)
 STORAGES = ("bshd", "bhsd", "fused")
 

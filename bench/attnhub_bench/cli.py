@@ -16,6 +16,7 @@ from attnhub.cli.options import positive
 from attnhub_bench import growth, mask_costs, steps, training
 from attnhub_bench.cases import PASSES, UsageError, load_cases, matching
 from attnhub_bench.contenders import OWN_DEFAULT, find_contenders
+from attnhub_bench.contenders.doors import DOORS
 from attnhub_bench.contenders.own import AUTO, own_names
 from attnhub_bench.drawn import draw_cases
 from attnhub_bench.jobs import plan_jobs
@@ -93,7 +94,7 @@ def _memory(args: argparse.Namespace) -> int:
     contenders = find_contenders(args.contenders or [OWN_DEFAULT[device]], device)
     rows = list(growth.measure_growth(contenders, device, (short, long)))
     print(growth.format_growth(rows, markdown=args.markdown))
-    return int(any(row.verdict == "superlinear" for row in rows))
+    return int(any(row.verdict in ("superlinear", "unseen") for row in rows))
 
 
 def _masks(args: argparse.Namespace) -> int:
@@ -208,8 +209,8 @@ def _parser() -> argparse.ArgumentParser:
             default=[],
             metavar="A,B",
             help="attnhub's backends, auto (its choice), own (its choice among its own kernels), cudnn, fa2, fa4, "
-            "flex, memeff or sdpa. From JAX: "
-            "jax:BACKEND, jax:auto, jax:cudnn, jax:mha, jax:mosaic, jax:xla, or jax for the usual ones",
+            "flex, memeff or sdpa. From JAX: jax:BACKEND, jax:auto, jax:cudnn, jax:mha, jax:mosaic, jax:xla, or jax "
+            f"for the usual ones. attnhub's other interfaces: {', '.join(DOORS)}, or doors for auto and all of those",
         )
     for command in (run, train, whole):
         command.add_argument("--size", choices=("full", "tiny"), help="(default: full on a GPU, tiny on a CPU)")

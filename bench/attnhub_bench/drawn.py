@@ -6,8 +6,9 @@ import random
 from dataclasses import replace
 from typing import Any
 
+from attnhub.plugin import FP8
 from attnhub.spec.problem import ITEM_SIZES
-from attnhub_bench.cases import FP8, MASKS, STORAGES, Case
+from attnhub_bench.cases import MASKS, STORAGES, Case
 from attnhub_bench.sampling import between, model_length
 
 PREFIX = "drawn."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-import statistics
+import time
 import timeit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -88,12 +88,12 @@ def _nothing(spec: object, q: object, k: object, v: object, *, return_lse: bool 
 
 
 def measure_added(device: str, number: int) -> Iterator[Added]:
-    """Each time is the median of nine loops of `number` calls."""
+    """Each time is the CPU time of the quickest of 25 loops of `number` calls, which other processes disturb least."""
     has_jax = importlib.util.find_spec("jax") is not None
     calls = _torch_calls(device) | (_jax_calls() if has_jax else {})
 
     def microseconds(call: Callable[[], object]) -> float:
-        return statistics.median(timeit.repeat(call, number=number, repeat=9)) / number * 1e6
+        return min(timeit.repeat(call, timer=time.process_time, number=number, repeat=25)) / number * 1e6
 
     with ExitStack() as patches:
         for module in _CALLERS[: None if has_jax else -1]:

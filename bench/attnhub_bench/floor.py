@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 
+from attnhub.plugin import FP8
 from attnhub.spec.problem import ITEM_SIZES
-from attnhub_bench.cases import FP8, Case
+from attnhub_bench.cases import Case
 
 FLOPS_A_US = {"bfloat16": 8e8, "float16": 8e8, FP8: 1.6e9}
 BYTES_A_US = 3e6

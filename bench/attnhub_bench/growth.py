@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 from typing import Any
 
-from attnhub_bench.allocations import extra_bytes
+from attnhub_bench.allocations import Unseen, extra_bytes
 from attnhub_bench.cases import PASSES, Case, Pass
 from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused
 from attnhub_bench.inputs import make_inputs
@@ -34,32 +35,37 @@ class Growth:
     spec: str
     pass_: Pass
     tokens: tuple[int, int]
-    extra_bytes: list[int] = field(default_factory=list)  # at each length; empty if the backend refuses the spec
+    extra_bytes: list[int] = field(default_factory=list)  # at each length
+    absence: str = "unsupported"  # why there are none
 
     @property
     def verdict(self) -> str:
         if not self.extra_bytes:
-            return "unsupported"
+            return self.absence
         small, large = self.extra_bytes
         return "linear" if large <= small * self.tokens[1] / self.tokens[0] * SLACK + SLACK_BYTES else "superlinear"
 
 
 def measure_growth(contenders: Sequence[Contender], device: str, tokens: tuple[int, int]) -> Iterator[Growth]:
     for contender, spec, pass_ in product(contenders, SPECS, PASSES):
-        sizes = []
+        growth = partial(Growth, contender.name, spec, pass_, tokens)
         try:
-            for length in tokens:
-                case = Case.of(spec, sq=length, **SHAPES[device], **SPECS[spec])
-                contender.variants(case)  # raises if it is refused
-                inputs = make_inputs(case, device, train=pass_ == "train")
-                with contender.prepare(inputs, DEFAULT_VARIANT) as attend:
-                    step = inputs.step(attend)
-                    if device == "cuda":  # compiling and libraries' one-off workspaces are not the call's memory
-                        step()
-                    sizes.append(extra_bytes(step, device))
+            yield growth([_measure(contender, spec, pass_, device, length) for length in tokens])
         except Refused:
-            sizes = []
-        yield Growth(contender.name, spec, pass_, tokens, sizes)
+            yield growth()
+        except Unseen:
+            yield growth(absence="unseen")
+
+
+def _measure(contender: Contender, spec: str, pass_: Pass, device: str, length: int) -> int:
+    case = Case.of(spec, sq=length, **SHAPES[device], **SPECS[spec])
+    contender.require(case)
+    inputs = make_inputs(case, device, train=pass_ == "train")
+    with contender.prepare(inputs, DEFAULT_VARIANT) as attend:
+        step = inputs.step(attend)
+        if device == "cuda":  # compiling and libraries' one-off workspaces are not the call's memory
+            step()
+        return extra_bytes(step, device)
 
 
 def format_growth(rows: Sequence[Growth], *, markdown: bool = False) -> str:

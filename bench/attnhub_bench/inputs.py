@@ -9,7 +9,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from attnhub_bench.cases import FP8, Case
+from attnhub.plugin import FP8, FP8_LARGEST
+from attnhub_bench.cases import Case
 
 Attend = Callable[[], Tensor]
 """Computes a case's attention and returns `out` in q's layout."""
@@ -72,9 +73,8 @@ def make_inputs(case: Case, device: str | torch.device = "cuda", *, train: bool 
         if dtype != FP8:
             return x
         scale = extras[f"{name}_scale"] = (1 + torch.rand(case.hk, generator=generator, device=device)) / 64
-        largest = torch.finfo(torch.float8_e4m3fn).max
         x /= scale.repeat_interleave(x.shape[-2] // case.hk)[:, None]
-        return x.clamp_(-largest, largest).to(torch.float8_e4m3fn)
+        return x.clamp_(-FP8_LARGEST, FP8_LARGEST).to(torch.float8_e4m3fn)
 
     def ordered(x: Tensor) -> Tensor:
         return x.transpose(1, 2).contiguous().transpose(1, 2) if case.storage == "bhsd" else x

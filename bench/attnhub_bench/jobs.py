@@ -38,11 +38,12 @@ class Job:
     def urgency(self) -> tuple[bool, bool, float]:
         """Long compiles start early, so that no core idles at the end.
 
-        What a deadline must not cut comes before them: attnhub, and peers that compile nothing. Alternatives come last.
+        What a deadline must not cut comes before them: attnhub, and peers that compile nothing. Alternatives come last,
+        and those that follow another wait until it has had the time to compile.
         """
         cost = self.contender.compile_cost
         size = (3 if self.pass_ == "train" else 1) * (1 + self.case.d / 128)
-        return self.contender.own or not cost, not self.alternative, cost * size
+        return self.contender.own or not cost, not (self.alternative or self.contender.follows), cost * size
 
 
 def plan_jobs(cases: Iterable[Case], passes: Sequence[Pass], contenders: Sequence[Contender]) -> dict[Job, Row]:
@@ -51,6 +52,7 @@ def plan_jobs(cases: Iterable[Case], passes: Sequence[Pass], contenders: Sequenc
     for case in cases:
         for pass_, contender in product([pass_ for pass_ in case.passes if pass_ in passes], contenders):
             try:
+                contender.require(case)
                 for index, variant in enumerate(contender.variants(case)):
                     job = Job(case, pass_, contender, variant, alternative=index > 0)
                     rows[job] = job.row("unfinished")

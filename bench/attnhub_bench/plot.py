@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from attnhub_bench.cases import PASSES, UsageError
-from attnhub_bench.report import leading_contender, speedups
+from attnhub_bench.comparison import Comparison
 from attnhub_bench.results import Results
 
 # The background is transparent, and each colour has a contrast of about 4 with both white and a dark page.
@@ -27,7 +27,8 @@ TITLES = {"forward": "forward", "train": "forward + backward"}
 
 def save_plot(results: Results, path: Path) -> None:
     """In the format that the suffix names."""
-    ratios = speedups(results)
+    run = Comparison(results.rows)
+    ratios = run.speedups()
     if not ratios:
         raise UsageError("there is nothing to plot: no case has times of both attnhub and a peer")
     try:
@@ -36,19 +37,19 @@ def save_plot(results: Results, path: Path) -> None:
     except ModuleNotFoundError as error:
         raise UsageError("--plot needs matplotlib: pip install 'attnhub[plot]'") from error
 
-    cases = list(dict.fromkeys(row.case for row in results.rows if any(row.case in one for one in ratios.values())))
-    every = [ratio for one in ratios.values() for ratio in one.values()]
-    low, high = min(*every, 1), max(*every, 1)
+    cases = list(dict.fromkeys(case for case, _ in ratios))
+    passes = [pass_ for pass_ in PASSES if any((case, pass_) in ratios for case in cases)]
+    low, high = min(*ratios.values(), 1), max(*ratios.values(), 1)
     room = max(high / low, 2) ** 0.2  # for the numbers beside the bars
     with style.context(["default", STYLE]):
         figure = Figure(figsize=(8.4, 1.2 + LINE_INCHES * len(cases)), layout="constrained")
-        panels = figure.subplots(1, len(ratios), sharey=True, squeeze=False)[0]
-        for axes, pass_ in zip(panels, (pass_ for pass_ in PASSES if pass_ in ratios), strict=True):
-            _draw_panel(axes, [ratios[pass_].get(case) for case in cases], low / room, high * room)
+        panels = figure.subplots(1, len(passes), sharey=True, squeeze=False)[0]
+        for axes, pass_ in zip(panels, passes, strict=True):
+            _draw_panel(axes, [ratios.get((case, pass_)) for case in cases], low / room, high * room)
             axes.set_title(TITLES[pass_], size=10)
         panels[0].set_yticks(range(len(cases)), cases)
         panels[0].set_ylim(len(cases) - 0.4, -0.6)
-        title = f"The best peer's time over attnhub's ({leading_contender(results)}), on {results.machine['name']}"
+        title = f"The best peer's time over attnhub's ({run.ours[0]}), on {results.machine['name']}"
         figure.suptitle(title, size=11)
         figure.supxlabel("Log scale. Right of 1, attnhub is faster; left of it, in orange, slower.", size=9)
         figure.savefig(path, transparent=True, metadata={"Date": None})

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from attnhub_bench.cases import FP8
+from attnhub.plugin import FP8
 from attnhub_bench.inputs import Inputs
 
 # On |result - reference| / |reference|, by q's dtype. Rounding the weights to fp8 alone costs 0.027.

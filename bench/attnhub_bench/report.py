@@ -1,22 +1,24 @@
-"""A run as one table: a line for each case and pass, a column for each contender, and ratios to attnhub."""
+"""A run as tables: a line for each case and pass, a column for each contender, and ratios to attnhub."""
 
 from __future__ import annotations
 
+import math
 import statistics
 import textwrap
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter
 
-from attnhub_bench.cases import Pass, load_cases
+from attnhub_bench.cases import PASSES, load_cases
+from attnhub_bench.comparison import Comparison, Line, Metric, device_us, host_us
+from attnhub_bench.contenders.doors import DOORS
 from attnhub_bench.contenders.own import AUTO, OWN
 from attnhub_bench.drawn import PREFIX as DRAWN
 from attnhub_bench.results import FAILURES, Results, Row
 from attnhub_bench.tables import render
 
-METRICS: dict[str, tuple[str, Callable[[Row], float]]] = {
-    "device": ("device time, us", lambda row: row.device_us or 0),
-    "host": ("host time, us", lambda row: row.host_us or 0),
-    "memory": ("extra memory, MiB", lambda row: (row.extra_bytes or 0) / 2**20),
+METRICS: dict[str, tuple[str, Metric]] = {
+    "device": ("device time, us", device_us),
+    "host": ("host time, us", host_us),
+    "memory": ("extra memory, MiB", lambda row: math.nan if row.extra_bytes is None else row.extra_bytes / 2**20),
 }
 SHORT_STATUS = {"unsupported": "-", "not installed": "absent", "unfinished": "...", "out of memory": "OOM"}
 NAMED_RATIOS = ("flex", "fa2")
@@ -25,109 +27,82 @@ SLOW = 0.9
 WIDTH = 120
 
 
-def best_variant(rows: list[Row]) -> Row:
-    """The fastest correct row, or else the one that says most about why there is none."""
-    return min(rows, key=lambda row: (row.status != "ok", row.status not in FAILURES, row.device_us or 0))
-
-
-def leading_contender(results: Results) -> str | None:
-    return next(iter(_own_contenders(results)), None)
-
-
-def speedups(results: Results) -> dict[Pass, dict[str, float]]:
-    """The best peer's time over that of attnhub's leading contender, by pass and case, where both have one."""
-    leader = leading_contender(results)
-    times: dict[tuple[Pass, str, bool], list[float]] = defaultdict(list)
-    for row in results.rows:
-        if row.status == "ok" and row.device_us and (row.contender == leader or not row.own):
-            times[row.pass_, row.case, row.own].append(row.device_us)
-    ratios: dict[Pass, dict[str, float]] = {}
-    for (pass_, case, own), ours in times.items():
-        if own and (theirs := times.get((pass_, case, False))):
-            ratios.setdefault(pass_, {})[case] = min(theirs) / min(ours)
-    return ratios
-
-
-def _own_contenders(results: Results) -> list[str]:
-    return sorted(dict.fromkeys(row.contender for row in results.rows if row.own), key=lambda name: name != OWN)
-
-
 def format_report(results: Results, metric: str = "device", *, markdown: bool = False) -> str:
-    title, value = METRICS[metric]
-    grid: dict[tuple[str, str], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
-    for row in results.rows:
-        grid[row.case, row.pass_][row.contender].append(row)
-    names = list(dict.fromkeys(row.contender for row in results.rows))
-    peers = list(dict.fromkeys(row.contender for row in results.rows if not row.own))
-    ours = _own_contenders(results)
-    choosers = [name for name in names if name in (OWN, AUTO)]
-    floors = ["floor"] * (metric == "device" and "H100" in results.machine["name"])
-    # Each ratio's heading: the contenders whose best is its numerator, and its denominator.
-    against: dict[str, tuple[list[str], str]] = {}
-    if ours and peers:
-        against |= {f"best/{name}": (peers, name) for name in ours}
-        against |= {f"{name}/{ours[0]}": ([name], ours[0]) for name in NAMED_RATIOS if name in peers}
-    against |= {f"{name}/jax:{name}": ([name], f"jax:{name}") for name in names if f"jax:{name}" in names}
-    if metric == "memory":
-        against = {}
-
-    lines = []
-    ratios: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for (case, pass_), variants in grid.items():
-        chosen = {name: best_variant(variants[name]) for name in names}
-        values = {name: value(row) for name, row in chosen.items() if row.status == "ok"}
-        line = [case, pass_, *(_cell(chosen[name], variants[name], value) for name in names)]
-        floor = chosen[names[0]].floor_us
-        line += ["" if floor is None else _number(floor) for _ in floors]
-        for label, (group, base) in against.items():
-            theirs = [values[name] for name in group if name in values]
-            if theirs and base in values:
-                ratios[pass_][label].append(min(theirs) / values[base])
-                line.append(f"{ratios[pass_][label][-1]:.2f}")
-            else:
-                line.append("")
-        lines.append(line + [chosen[name].ran for name in choosers])
-    for pass_, columns in ratios.items():
-        means = [f"{statistics.geometric_mean(columns[label]):.2f}" if columns[label] else "" for label in against]
-        lines.append(["geometric mean", pass_, *[""] * len(names + floors), *means, *[""] * len(choosers)])
-
-    header = ["case", "pass", *names, *floors, *against, *(f"{name} ran" for name in choosers)]
-    table = render(header, lines, labels=2, markdown=markdown)
-    headline = _headline(results) if metric == "device" else []
-    parts = [_heading(results, title), table, *headline, *_notes(results, table, markdown)]
-    if metric == "device" and ours and any(case.startswith(DRAWN) for case, _ in grid):
-        parts.append(_slow_cases(results))
+    run, on_device = Comparison(results.rows), metric == "device"
+    table = _table(run, metric, markdown, floors=on_device and "H100" in results.machine["name"])
+    parts = [_heading(results, METRICS[metric][0]), table]
+    if on_device:
+        parts += [*_headline(run), *_doors(run, markdown)]
+    parts += _notes(results, table, markdown)
+    if on_device and run.ours and any(case.startswith(DRAWN) for case, _ in run.best):
+        parts.append(_slow_cases(run))
     return ("\n\n" if markdown else "\n").join(parts)
 
 
-def _headline(results: Results) -> list[str]:
+def _table(run: Comparison, metric: str, markdown: bool, *, floors: bool) -> str:
+    value, choosers = METRICS[metric][1], [name for name in run.names if name in (OWN, AUTO)]
+    ratios = {} if metric == "memory" else _ratio_columns(run, value)
+    lines = []
+    for line, best in run.best.items():
+        cells = [_cell(best[name], run.variants[line][name], value) for name in run.names]
+        floor = best[run.names[0]].floor_us
+        cells += ["" if floor is None else _number(floor)] * floors
+        cells += [f"{column[line]:.2f}" if line in column else "" for column in ratios.values()]
+        lines.append([*line, *cells, *(best[name].ran for name in choosers)])
+    for pass_ in PASSES:
+        columns = [[ratio for line, ratio in column.items() if line[1] == pass_] for column in ratios.values()]
+        if any(columns):
+            means = [f"{statistics.geometric_mean(column):.2f}" if column else "" for column in columns]
+            lines.append(["geometric mean", pass_, *[""] * (len(run.names) + floors), *means, *[""] * len(choosers)])
+    header = ["case", "pass", *run.names, *["floor"] * floors, *ratios, *(f"{name} ran" for name in choosers)]
+    return render(header, lines, labels=2, markdown=markdown)
+
+
+def _ratio_columns(run: Comparison, value: Metric) -> dict[str, dict[Line, float]]:
+    columns = {f"best/{name}": run.ratios(run.peers, name, value) for name in run.ours if run.peers}
+    pairs = [(name, leader) for leader in run.ours[:1] for name in NAMED_RATIOS if name in run.peers]
+    pairs += [(name, f"jax:{name}") for name in run.names if f"jax:{name}" in run.names]
+    return columns | {f"{name}/{base}": run.ratios([name], base, value) for name, base in pairs}
+
+
+def _doors(run: Comparison, markdown: bool) -> list[str]:
+    doors, eager = [name for name in run.names if name in DOORS], run.least([AUTO], host_us)
+    if not (doors and eager):
+        return []
+
+    def column(door: str) -> dict[Line, str]:
+        host = run.least([door], host_us)
+        return {line: f"{x:.2f}x {host[line] - eager[line]:+6.1f}" for line, x in run.ratios([door], AUTO).items()}
+
+    columns = [column(door) for door in doors]
+    lines = [[*line, _number(host), *(one.get(line, "") for one in columns)] for line, host in eager.items()]
+    title = f"Each door's device time over {AUTO}'s, and the us of host time that it adds:"
+    return [title, render(["case", "pass", f"{AUTO} host", *doors], lines, labels=2, markdown=markdown)]
+
+
+def _headline(run: Comparison) -> list[str]:
     """A pass is left out unless every headline case has a ratio: a mean over some would pass for the whole."""
-    cases = [name for name, case in load_cases().items() if case.headline]
+    cases, ratios = [name for name, case in load_cases().items() if case.headline], run.speedups()
     means = ", ".join(
-        f"{statistics.geometric_mean(ratios[case] for case in cases):.2f} {pass_}"
-        for pass_, ratios in speedups(results).items()
-        if ratios.keys() >= set(cases)
+        f"{statistics.geometric_mean(ratios[case, pass_] for case in cases):.2f} {pass_}"
+        for pass_ in PASSES
+        if all((case, pass_) in ratios for case in cases)
     )
-    label = f"Geometric mean of best/{leading_contender(results)} over the {len(cases)} headline cases"
-    return [f"{label}: {means}."] if means else []
+    return [f"Geometric mean of best/{run.ours[0]} over the {len(cases)} headline cases: {means}."] if means else []
 
 
-def _slow_cases(results: Results) -> str:
+def _slow_cases(run: Comparison) -> str:
     """The slowest first, after those that a peer ran and attnhub could not."""
-    leader = leading_contender(results)
-    by_peers = {(row.case, row.pass_) for row in results.rows if row.status == "ok" and not row.own}
-    lost = [
-        f"{row.case} {row.pass_} ({row.status})"
-        for row in results.rows
-        if row.contender == leader and row.status not in ("ok", "unfinished") and (row.case, row.pass_) in by_peers
-    ]
-    ratios = sorted((ratio, case, pass_) for pass_, one in speedups(results).items() for case, ratio in one.items())
+    leader = run.ours[0]
+    rows = [run.best[line][leader] for line in run.least(run.peers)]
+    lost = [f"{row.case} {row.pass_} ({row.status})" for row in rows if row.status not in ("ok", "unfinished")]
+    ratios = sorted((ratio, *line) for line, ratio in run.speedups().items())
     slow = lost + [f"{case} {pass_} ({ratio:.2f})" for ratio, case, pass_ in ratios if ratio < SLOW]
     count = f"{leader} is under {SLOW}x the best peer on {len(slow)} of {len(lost) + len(ratios)} lines compared"
     return f"{count}: {', '.join(slow)}" if slow else f"{count}."
 
 
-def _cell(row: Row, variants: list[Row], value: Callable[[Row], float]) -> str:
+def _cell(row: Row, variants: list[Row], value: Metric) -> str:
     if row.status != "ok":
         return SHORT_STATUS.get(row.status, row.status)
     marks = "~" * row.host_bound + "?" * any(other.status == "unfinished" for other in variants)
@@ -135,7 +110,7 @@ def _cell(row: Row, variants: list[Row], value: Callable[[Row], float]) -> str:
 
 
 def _number(value: float) -> str:
-    return f"{value:.{0 if value >= 100 else 1}f}"
+    return "unseen" if math.isnan(value) else f"{value:.{0 if value >= 100 else 1}f}"
 
 
 def _heading(results: Results, title: str) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import attnhub
 from attnhub import masks, scores
-from attnhub_bench.inputs import Inputs
+from attnhub_bench.inputs import Attend, Inputs
 
 
 def make_spec(inputs: Inputs) -> attnhub.Spec:
@@ -28,6 +28,11 @@ def make_spec(inputs: Inputs) -> attnhub.Spec:
 def arguments(inputs: Inputs) -> list[Tensor]:
     """q, k and v with their axes in the Spec's order."""
     return [x.transpose(1, 2) if inputs.case.storage == "bhsd" else x for x in (inputs.q, inputs.k, inputs.v)]
+
+
+def restored(inputs: Inputs, attend: Attend) -> Attend:
+    """A call on the `arguments`, with its result's axes put back in q's order."""
+    return (lambda: attend().transpose(1, 2)) if inputs.case.storage == "bhsd" else attend
 
 
 def _layout(inputs: Inputs) -> Any:

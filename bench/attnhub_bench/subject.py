@@ -7,7 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from attnhub_bench.allocations import extra_bytes
+from attnhub_bench.allocations import Unseen, extra_bytes
 from attnhub_bench.inputs import Step
 from attnhub_bench.timing import Timing, measure
 
@@ -16,8 +16,8 @@ class Subject(Protocol):
     def results(self) -> tuple[Tensor, ...]:
         """What a `Step` returns."""
 
-    def extra_bytes(self) -> int:
-        """Beyond its inputs and results."""
+    def extra_bytes(self) -> int | None:
+        """Beyond its inputs and results. None if that cannot be told."""
 
     def measure(self, repeats: int) -> tuple[Timing, Timing]:
         """Device time and host time."""
@@ -31,8 +31,11 @@ class TorchSubject:
     def results(self) -> tuple[Tensor, ...]:
         return self.step()
 
-    def extra_bytes(self) -> int:
-        return extra_bytes(self.step, self.device)
+    def extra_bytes(self) -> int | None:
+        try:
+            return extra_bytes(self.step, self.device)
+        except Unseen:
+            return None
 
     def measure(self, repeats: int) -> tuple[Timing, Timing]:
         return measure(self.step, self.device, repeats)

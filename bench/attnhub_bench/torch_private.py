@@ -16,10 +16,14 @@ def spin(cycles: int) -> None:
     torch.cuda._sleep(cycles)  # type: ignore[no-untyped-call]
 
 
-def allocation_changes(profile: Any) -> list[int]:
-    """The bytes that each allocation (positive) and release (negative) in a finished profile moved, in order."""
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+def allocation_changes(profile: Any) -> list[tuple[int, int]]:
+    """The address and bytes of each allocation (positive) and release (negative) in a finished profile, in order."""
+    events = list(profile.kineto_results.experimental_event_tree())
+    for event in events:
+        events.extend(event.children)
+    changes = [event for event in events if event.tag == torch._C._profiler._EventType.Allocation]
+    changes.sort(key=lambda event: event.start_time_ns)
+    return [(event.extra_fields.ptr, event.extra_fields.alloc_size) for event in changes]
 
 
 def flash_attention(

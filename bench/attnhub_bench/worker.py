@@ -12,6 +12,8 @@ from multiprocessing.connection import Connection
 
 import torch
 
+from attnhub.dispatch import history
+from attnhub.frameworks import torch_eager
 from attnhub_bench.contenders.base import Refused
 from attnhub_bench.inputs import make_inputs
 from attnhub_bench.jobs import Job
@@ -33,6 +35,8 @@ def serve(connection: Connection) -> None:
     """Answer each job with its row, and with whether this process is fit for another."""
     while True:
         job, settings = connection.recv()
+        history.forget()  # or attnhub's choice would depend on the jobs that this worker had before
+        torch_eager.forget()
         row = _attempt(job, settings, connection)
         connection.send((row, row.status != "hung" and _device_works(settings.device)))
         gc.collect()

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from attnhub_bench.cases import UsageError
 from attnhub_bench.contenders.base import Contender
 from attnhub_bench.contenders.cudnn import Cudnn
+from attnhub_bench.contenders.doors import DOORS
 from attnhub_bench.contenders.fa2 import FlashAttention2
 from attnhub_bench.contenders.fa4 import FlashAttention4
 from attnhub_bench.contenders.flex import Flex
 from attnhub_bench.contenders.from_jax import PREFIX, AttnhubFromJax, DotProductAttention, JaxCudnn, Mha, MosaicExample
-from attnhub_bench.contenders.own import OWN, Attnhub, OwnKernels, own_names
+from attnhub_bench.contenders.own import AUTO, OWN, Attnhub, OwnKernels, own_names
 from attnhub_bench.contenders.sdpa import MemoryEfficient, Sdpa
 
 PEERS: dict[str, Contender] = {
@@ -35,9 +36,10 @@ JAX_DEFAULTS = {"cuda": ("jax:auto", "jax:cudnn", "jax:mha", "jax:mosaic"), "cpu
 
 
 def find_contenders(names: Sequence[str], device: str) -> list[Contender]:
-    """The named contenders, or the device's usual ones. "jax" stands for its usual ones from JAX."""
-    names = [each for name in names for each in (JAX_DEFAULTS[device] if name == "jax" else [name])]
-    named, contenders = {OWN: OwnKernels(OWN), **PEERS}, []
+    """The named contenders, or the device's usual ones. "jax" and "doors" each stand for several."""
+    groups = {"jax": JAX_DEFAULTS[device], "doors": (AUTO, *DOORS)}
+    names = [each for name in names for each in groups.get(name, [name])]
+    named, contenders = {OWN: OwnKernels(OWN), **DOORS, **PEERS}, []
     for name in dict.fromkeys(names or (OWN_DEFAULT[device], *PEER_DEFAULTS[device])):
         if name not in named and name.removeprefix(PREFIX) not in own_names():
             raise UsageError(f"no contender is named {name!r}. Choose from {', '.join([*own_names(), *named])}")

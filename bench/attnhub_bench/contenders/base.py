@@ -32,10 +32,14 @@ class Contender(ABC):
     own: ClassVar[bool] = False
     needs_gpu: ClassVar[bool] = False
     compile_cost: ClassVar[float] = 0  # relative to other contenders; it only orders the work
+    follows: ClassVar[bool] = False  # it finds on disk the kernels that another contender compiles
 
-    @abstractmethod
+    def require(self, case: Case) -> None:  # noqa: B027
+        """Raises `Refused` if it cannot express the case."""
+
     def variants(self, case: Case) -> tuple[str, ...]:
-        """The settings to try, the likeliest first; the fastest counts. Raises `Refused` if there are none."""
+        """The settings to try on a case that it takes, the likeliest first. The fastest counts."""
+        return (DEFAULT_VARIANT,)
 
     @abstractmethod
     def prepare(self, inputs: Inputs, variant: str) -> AbstractContextManager[Attend]:

@@ -9,8 +9,8 @@ from functools import partial
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from attnhub_bench.cases import Case
-from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused, refuse_features
+from attnhub_bench.cases import PATTERNS, Case
+from attnhub_bench.contenders.base import Contender, Refused, refuse_features
 from attnhub_bench.contenders.layouts import on_bhsd
 from attnhub_bench.contenders.sdpa import sdpa_arguments
 from attnhub_bench.inputs import Attend, Inputs
@@ -20,13 +20,12 @@ class Cudnn(Contender):
     needs_gpu = True
     compile_cost = 1
 
-    def variants(self, case: Case) -> tuple[str, ...]:
+    def require(self, case: Case) -> None:
         refuse_features(case, "softcap", "sinks", "alibi", "cached", "scaled")
         # These masks could only be given as dense arrays, which skip nothing.
-        refuse_features(case, "window", "dilated", "selected", "prefix", "neighborhood", "compressed")
+        refuse_features(case, "window", *PATTERNS)
         if case.ragged or case.mask == "padded":
             raise Refused("torch 2.11 builds cuDNN's graph for packed sequences anew in every call")
-        return (DEFAULT_VARIANT,)
 
     @contextmanager
     def prepare(self, inputs: Inputs, variant: str) -> Iterator[Attend]:

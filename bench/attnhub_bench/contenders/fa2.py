@@ -9,7 +9,7 @@ from functools import partial
 from torch.nn.functional import pad
 
 from attnhub_bench.cases import Case
-from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused, refuse_features
+from attnhub_bench.contenders.base import Contender, Refused, refuse_features
 from attnhub_bench.contenders.layouts import has_residues, on_residues, on_tokens
 from attnhub_bench.contenders.unpadding import on_unpadded
 from attnhub_bench.inputs import Attend, Inputs
@@ -19,7 +19,7 @@ from attnhub_bench.torch_private import flash_attention
 class FlashAttention2(Contender):
     needs_gpu = True
 
-    def variants(self, case: Case) -> tuple[str, ...]:
+    def require(self, case: Case) -> None:
         refuse_features(case, "softcap", "sinks", "alibi", "bias", "cached", "scaled")
         refuse_features(case, "selected", "prefix", "neighborhood", "compressed")
         if case.dtype == "float32" or case.d > 256 or case.dv > case.d:
@@ -28,7 +28,6 @@ class FlashAttention2(Contender):
             raise Refused("is not given a smaller head for v under this mask")
         if case.mask == "dilated" and not has_residues(case):
             raise Refused("cannot view this dilated window as a plain one")
-        return (DEFAULT_VARIANT,)
 
     @contextmanager
     def prepare(self, inputs: Inputs, variant: str) -> Iterator[Attend]:

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnhub_bench.cases import Case
+from attnhub_bench.cases import PATTERNS, Case
 from attnhub_bench.contenders import mods
 from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused, refuse_features
+from attnhub_bench.contenders.blocks import block_lists, classify_blocks, compiled_lists
 from attnhub_bench.contenders.layouts import has_residues, on_residues, on_tokens
 from attnhub_bench.contenders.unpadding import on_unpadded
 from attnhub_bench.inputs import Attend, Inputs
 
-SPARSE_MASKS = ("prefix", "neighborhood", "compressed", "dilated", "selected")
 BLOCK = 128
 UNPACKED_HEADS = "unpacked-heads"
 RESIDUES = "residues"  # a dilated window as a plain one
@@ -27,7 +27,7 @@ class FlashAttention4(Contender):
     needs_gpu = True
     compile_cost = 4
 
-    def variants(self, case: Case) -> tuple[str, ...]:
+    def require(self, case: Case) -> None:
         try:
             metadata.version("flash-attn-4")
         except metadata.PackageNotFoundError:
@@ -35,12 +35,14 @@ class FlashAttention4(Contender):
         refuse_features(case, "bias")  # a score function could add it, but not give its gradient
         if case.scaled or case.dtype == "float32" or case.d > 256:
             raise Refused("on Hopper it takes only 16-bit heads up to 256")
-        if case.mask == "dilated" and has_residues(case):
-            return DEFAULT_VARIANT, RESIDUES
         if case.alibi and not case.causal:
             raise Refused("its alibi function here assumes a causal mask")
+
+    def variants(self, case: Case) -> tuple[str, ...]:
+        if case.mask == "dilated" and has_residues(case):
+            return DEFAULT_VARIANT, RESIDUES
         # Without key splits on Hopper, unpacked heads are the only way for a small decode batch to fill more SMs.
-        if case.hq != case.hk and (case.mask in SPARSE_MASKS or (case.sq < case.sk and case.b == 1)):
+        if case.hq != case.hk and (case.mask in PATTERNS or (case.sq < case.sk and case.b == 1)):
             return DEFAULT_VARIANT, UNPACKED_HEADS
         return (DEFAULT_VARIANT,)
 
@@ -48,7 +50,7 @@ class FlashAttention4(Contender):
     def prepare(self, inputs: Inputs, variant: str) -> Iterator[Attend]:
         fa4, case, longest = import_module("flash_attn.cute"), inputs.case, max(inputs.lengths)
         sparse, windowed = (
-            case.mask in SPARSE_MASKS and variant != RESIDUES,
+            case.mask in PATTERNS and variant != RESIDUES,
             case.mask == "window" or variant == RESIDUES,
         )
         options: dict[str, Any] = {
@@ -102,14 +104,14 @@ def _block_sparse(inputs: Inputs) -> dict[str, Any]:
         assert keep is not None
         return keep(b, h, i, j)
 
-    blocks = mods.classify_blocks(mods.position_mask(case), inputs, BLOCK, BLOCK)
-    return _sparse_options(mask, mods.block_lists(*blocks, train=True))
+    blocks = classify_blocks(mods.position_mask(case), inputs, BLOCK, BLOCK)
+    return _sparse_options(mask, block_lists(*blocks, train=True))
 
 
 def _selection(inputs: Inputs) -> Callable[[], dict[str, Any]]:
     """Builds a step's options for a selected case."""
     group, block = inputs.case.hq // inputs.case.hk, inputs.case.block
-    build = mods.compiled_lists(inputs, BLOCK, BLOCK)
+    build = compiled_lists(inputs, BLOCK, BLOCK)
 
     def mask(b: Any, h: Any, i: Any, j: Any, seqlen_info: Any, aux_tensors: Any) -> Any:
         listed = aux_tensors[0][b[0], h[0] // group, i[0], j[0] // block]

@@ -16,6 +16,7 @@ from attnhub_bench import torch_private
 from attnhub_bench.cases import Case
 from attnhub_bench.contenders import mods
 from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused
+from attnhub_bench.contenders.blocks import block_list, classify_blocks, compiled_lists
 from attnhub_bench.contenders.layouts import on_bhsd
 from attnhub_bench.inputs import Attend, Inputs
 
@@ -33,7 +34,7 @@ class Flex(Contender):
     needs_gpu = True
     compile_cost = 10
 
-    def variants(self, case: Case) -> tuple[str, ...]:
+    def require(self, case: Case) -> None:
         if case.mixed or (case.cached and not case.page):
             raise Refused("is given a cache only as pages, under a dense q")
         if case.d > 256:
@@ -42,6 +43,8 @@ class Flex(Contender):
             raise Refused("cannot view a pool with heads before tokens as one row")
         if case.page and case.b * case.sq * sum(case.sequence_lengths()) > LARGEST_POOL_MASK:
             raise Refused("its block mask would be built from too large a mask of every sequence over the whole pool")
+
+    def variants(self, case: Case) -> tuple[str, ...]:
         if case.sq < case.sk:
             return PIPELINED, DEFAULT_VARIANT
         if case.mask == "selected":
@@ -71,9 +74,9 @@ def _kernel(inputs: Inputs, variant: str) -> Callable[[Tensor, Tensor, Tensor, A
     from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
     case, sinks = inputs.case, inputs.sinks
-    v_scale, out_dtype = _for_each_head(case, inputs.v_scale), getattr(torch, case.out_dtype)
+    v_scale, out_dtype = mods.for_each_head(case, inputs.v_scale), getattr(torch, case.out_dtype)
     options: dict[str, Any] = {
-        "score_mod": _score_mod(inputs),
+        "score_mod": mods.score_mod(inputs),
         "enable_gqa": case.hq != case.hk and variant not in FOLDED_ROWS,
         "kernel_options": _kernel_options(case, variant),
     }
@@ -83,7 +86,7 @@ def _kernel(inputs: Inputs, variant: str) -> Callable[[Tensor, Tensor, Tensor, A
             return cast(Tensor, flex_attention(q, k, v, block_mask=block_mask, **options))
         results = flex_attention(q, k, v, block_mask=block_mask, **options, return_aux=AuxRequest(lse=True))
         out, aux = cast(tuple[Tensor, Any], results)
-        return (out * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(q.dtype)
+        return (out.float() * torch.sigmoid(aux.lse - sinks[:, None])[..., None]).to(q.dtype)
 
     def folded(q: Tensor, k: Tensor, v: Tensor, block_mask: Any) -> Tensor:
         rows = q.reshape(case.b, case.hk, -1, case.sq, case.d).transpose(2, 3).flatten(2, 3)
@@ -95,12 +98,6 @@ def _kernel(inputs: Inputs, variant: str) -> Callable[[Tensor, Tensor, Tensor, A
         return (kernel(q, k, v, block_mask).float() * v_scale[:, None, None]).to(out_dtype)
 
     return scaled if case.scaled else folded if variant in FOLDED_ROWS else kernel
-
-
-def _for_each_head(case: Case, *scales: Tensor | None) -> Tensor | None:
-    """The product of those that are given, as `[hq]`."""
-    given = [scale for scale in scales if scale is not None]
-    return torch.stack(given).prod(0).repeat_interleave(case.hq // case.hk) if given else None
 
 
 def _kernel_options(case: Case, variant: str) -> dict[str, Any]:
@@ -116,24 +113,6 @@ def _kernel_options(case: Case, variant: str) -> dict[str, Any]:
     return options | ({"SPLIT_KV": PAGED_SPLITS} if case.page else {})
 
 
-def _score_mod(inputs: Inputs) -> Any:
-    case, slopes, bias = inputs.case, inputs.slopes, None if inputs.bias is None else inputs.bias.squeeze(0)
-    softcap, shift, causal = case.softcap, case.sk - case.sq, case.causal
-    scale = _for_each_head(case, inputs.q_scale, inputs.k_scale)
-
-    def score(s: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        if scale is not None:
-            s = s * scale[h]
-        if softcap:
-            s = softcap * torch.tanh(s * (1 / softcap))
-        if slopes is not None:
-            distance = i + shift - j
-            s = s - slopes[h] * (distance if causal else distance.abs())
-        return s if bias is None else s + bias[h, i, j]
-
-    return score if softcap or case.alibi or case.bias or case.scaled else None
-
-
 def _block_masks(inputs: Inputs, variant: str) -> Callable[[], Any]:
     """Gives each step its block mask."""
     from torch.nn.attention.flex_attention import BlockMask
@@ -144,7 +123,7 @@ def _block_masks(inputs: Inputs, variant: str) -> Callable[[], Any]:
         return lambda: fixed
     folded = variant in FOLDED_ROWS
     size, fold = ((FOLDED_ROWS[variant], 64), case.hq // case.hk) if folded else ((block, block), 1)
-    build = mods.compiled_lists(inputs, size[0] // fold, size[1], each_head=folded)
+    build = compiled_lists(inputs, size[0] // fold, size[1], each_head=folded)
 
     def block_mask() -> Any:
         table, lists = build()
@@ -163,13 +142,13 @@ def _block_mask(inputs: Inputs, block: int) -> Any:
     _, sq, sk = mods.row_shape(inputs)
     # Given no block mask, it would make this one in every call. Decoding needs real blocks, to divide among the SMs.
     if keep is None and case.sq >= case.sk:
-        one_block = mods.block_list(inputs.q.new_ones(1, 1, 1, 1))
+        one_block = block_list(inputs.q.new_ones(1, 1, 1, 1))
         return BlockMask.from_kv_blocks(*one_block, BLOCK_SIZE=ENDLESS_BLOCK, seq_lengths=(sq, sk))
     size = (block, case.page or block)
-    partial, full = mods.classify_blocks(keep, inputs, *size)
+    partial, full = classify_blocks(keep, inputs, *size)
     # With a list of full blocks it would split the whole pool, not each sequence's own pages.
-    counts, columns = mods.block_list(partial | full if case.page else partial)
-    full_counts, full_columns = (None, None) if case.page else mods.block_list(full)
+    counts, columns = block_list(partial | full if case.page else partial)
+    full_counts, full_columns = (None, None) if case.page else block_list(full)
     return BlockMask.from_kv_blocks(
         counts, columns, full_counts, full_columns, BLOCK_SIZE=size, mask_mod=keep, seq_lengths=(sq, sk)
     )

@@ -9,30 +9,25 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, NoReturn
 
 import attnhub
-from attnhub_bench.cases import Case
-from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused, refuse_features
-from attnhub_bench.contenders.own import AUTO, Attnhub
+from attnhub_bench.cases import PATTERNS, Case
+from attnhub_bench.contenders.base import Contender, Refused, refuse_features
+from attnhub_bench.contenders.own import AUTO
 from attnhub_bench.inputs import Inputs
 from attnhub_bench.specs import make_spec
 from attnhub_bench.subject import Subject
 
 PREFIX = "jax:"
-_ONLY_AS_ARRAYS = ("dilated", "padded", "selected", "prefix", "neighborhood", "compressed")
 
 
 class FromJax(Contender):
     compile_cost = 1
     refusals: ClassVar[tuple[type[Exception], ...]] = (NotImplementedError,)  # how it turns down sizes
 
-    def variants(self, case: Case) -> tuple[str, ...]:
+    def require(self, case: Case) -> None:
         if importlib.util.find_spec("jax") is None:
             raise Refused("JAX is not installed", "not installed")
         if case.storage != "bshd":
             raise Refused("is given only contiguous bshd arrays")
-        return self.jax_variants(case)
-
-    @abstractmethod
-    def jax_variants(self, case: Case) -> tuple[str, ...]: ...
 
     @abstractmethod
     def attend(self, inputs: Inputs, variant: str) -> Any:
@@ -55,9 +50,6 @@ class AttnhubFromJax(FromJax):
     own = True
     refusals = (attnhub.UnsupportedError,)
 
-    def jax_variants(self, case: Case) -> tuple[str, ...]:
-        return Attnhub(self.name).variants(case)
-
     def attend(self, inputs: Inputs, variant: str) -> Any:
         name = self.name.removeprefix(PREFIX)
         return attnhub.attention(
@@ -65,22 +57,23 @@ class AttnhubFromJax(FromJax):
         )
 
 
-def _require_plain(case: Case) -> None:
-    """What none of JAX's functions goes beyond."""
-    refuse_features(case, "softcap", "sinks", "alibi", "cached", "scaled", *_ONLY_AS_ARRAYS)
-    if case.d != case.dv:
-        raise Refused("needs one head size")
-    if case.causal and case.sq != case.sk:
-        raise Refused("aligns causal masks at the start")
+class JaxPeer(FromJax):
+    def require(self, case: Case) -> None:
+        """What none of JAX's functions goes beyond."""
+        super().require(case)
+        refuse_features(case, "softcap", "sinks", "alibi", "cached", "scaled", "padded", *PATTERNS)
+        if case.d != case.dv:
+            raise Refused("needs one head size")
+        if case.causal and case.sq != case.sk:
+            raise Refused("aligns causal masks at the start")
 
 
-class DotProductAttention(FromJax):
+class DotProductAttention(JaxPeer):
     """`jax.nn.dot_product_attention`, with the implementation that the contender is named for."""
 
-    def jax_variants(self, case: Case) -> tuple[str, ...]:
-        _require_plain(case)
+    def require(self, case: Case) -> None:
+        super().require(case)
         refuse_features(case, "packed", "documents")
-        return (DEFAULT_VARIANT,)
 
     def attend(self, inputs: Inputs, variant: str) -> Any:
         import jax
@@ -96,17 +89,19 @@ class JaxCudnn(DotProductAttention):
     needs_gpu = True
 
 
-class Mha(FromJax):
+class Mha(JaxPeer):
     """Pallas's `mha`. A variant is its forward tile and then its backward one; the first is its default."""
 
     needs_gpu = True
     refusals = (ValueError,)
 
-    def jax_variants(self, case: Case) -> tuple[str, ...]:
-        _require_plain(case)
+    def require(self, case: Case) -> None:
+        super().require(case)
         refuse_features(case, "window", "bias")
         if case.sq != case.sk or case.sq % 128:
             raise Refused("needs equal lengths in whole tiles")
+
+    def variants(self, case: Case) -> tuple[str, ...]:
         return "128x128/32", "128x64/64"
 
     def attend(self, inputs: Inputs, variant: str) -> Any:
@@ -123,17 +118,19 @@ class Mha(FromJax):
         return out[0] if case.packed else out
 
 
-class MosaicExample(FromJax):
+class MosaicExample(JaxPeer):
     """JAX's example of Mosaic GPU. A variant is its tile of keys, and the compute warpgroups of its backward pass."""
 
     needs_gpu = True
     refusals = (NotImplementedError, ValueError)
 
-    def jax_variants(self, case: Case) -> tuple[str, ...]:
-        _require_plain(case)
+    def require(self, case: Case) -> None:
+        super().require(case)
         refuse_features(case, "window", "bias", "packed", "documents")
         if case.d % 64 or case.sq % 128 or case.sk % 128:
             raise Refused("needs whole tiles")
+
+    def variants(self, case: Case) -> tuple[str, ...]:
         return "128/2", "256/1" if case.d == 64 else "64/1"
 
     def attend(self, inputs: Inputs, variant: str) -> Any:

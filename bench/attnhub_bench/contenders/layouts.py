@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
@@ -12,16 +13,15 @@ from attnhub_bench.inputs import Attend, Inputs
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def on_bhsd(inputs: Inputs, kernel: Kernel) -> Attend:
+def on_bhsd(inputs: Inputs, kernel: Kernel, *, gives_bshd: bool = False) -> Attend:
     """Run a `[b, h, s, d]` kernel. Packed tokens, or a pool's pages, become one long row."""
     case = inputs.case
     q, k, v = (x[None] if case.packed else x for x in (inputs.q, inputs.k, inputs.v))
     if case.page:
         k, v = k.flatten(0, 1)[None], v.flatten(0, 1)[None]
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    if case.packed:
-        return lambda: kernel(q, k, v).transpose(1, 2).squeeze(0)
-    return lambda: kernel(q, k, v).transpose(1, 2)
+    attend: Attend = partial(kernel, q, k, v) if gives_bshd else lambda: kernel(q, k, v).transpose(1, 2)
+    return (lambda: attend().squeeze(0)) if case.packed else attend
 
 
 def has_residues(case: Case) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -11,10 +11,9 @@ from torch import Tensor
 import attnhub
 from attnhub.dispatch.registry import BUILT_IN, backends, registry
 from attnhub.frameworks import torch_eager
-from attnhub_bench.cases import Case
-from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused
+from attnhub_bench.contenders.base import Contender, Refused
 from attnhub_bench.inputs import Attend, Inputs
-from attnhub_bench.specs import arguments, make_spec
+from attnhub_bench.specs import arguments, make_spec, restored
 
 AUTO = "auto"  # whichever backend attnhub chooses
 OWN = "own"  # its choice among its own kernels
@@ -24,23 +23,20 @@ def own_names() -> list[str]:
     return [*backends(), AUTO]
 
 
+def attend_with(attention: Callable[..., Tensor], inputs: Inputs, backend: str | None = None) -> Attend:
+    """The case's call of `attnhub.attention`, or of a function like it."""
+    (q, k, v), spec = arguments(inputs), make_spec(inputs)
+    renewed = inputs.case.changing or inputs.case.mask == "documents"  # new arrays make a new spec on every step
+    return restored(inputs, lambda: attention(make_spec(inputs) if renewed else spec, q, k, v, backend=backend))
+
+
 class Attnhub(Contender):
     own = True
 
-    def variants(self, case: Case) -> tuple[str, ...]:
-        return (DEFAULT_VARIANT,)
-
     @contextmanager
     def prepare(self, inputs: Inputs, variant: str) -> Iterator[Attend]:
-        backend = None if self.name in (AUTO, OWN) else self.name
-        (q, k, v), spec = arguments(inputs), make_spec(inputs)
-        renewed = inputs.case.changing or inputs.case.mask == "documents"  # new arrays make a new spec on every step
-
-        def attend() -> Tensor:
-            return attnhub.attention(make_spec(inputs) if renewed else spec, q, k, v, backend=backend)
-
         try:
-            yield (lambda: attend().transpose(1, 2)) if inputs.case.storage == "bhsd" else attend
+            yield attend_with(attnhub.attention, inputs, None if self.name in (AUTO, OWN) else self.name)
         except attnhub.UnsupportedError as error:
             raise Refused(str(error)) from error
 

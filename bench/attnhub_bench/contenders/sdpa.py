@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from attnhub_bench.cases import Case
 from attnhub_bench.contenders import mods
-from attnhub_bench.contenders.base import DEFAULT_VARIANT, Contender, Refused, refuse_features
+from attnhub_bench.contenders.base import Contender, Refused, refuse_features
 from attnhub_bench.contenders.layouts import on_bhsd
 from attnhub_bench.inputs import Attend, Inputs
 
@@ -36,13 +36,12 @@ def sdpa_arguments(inputs: Inputs) -> dict[str, Any]:
 
 
 class Sdpa(Contender):
-    def variants(self, case: Case) -> tuple[str, ...]:
+    def require(self, case: Case) -> None:
         refuse_features(case, "softcap", "sinks", "alibi", "cached", "scaled")
         masks = (case.b if case.changing else 1) * (case.hq if case.mask == "selected" else 1)
         dense = (case.ragged or case.mask != "none") and not _is_causal(case)
         if dense and masks * case.sq * case.sk > LARGEST_DENSE_MASK:
             raise Refused(f"needs a dense mask of {masks} x {case.sq} x {case.sk}")
-        return (DEFAULT_VARIANT,)
 
     @contextmanager
     def prepare(self, inputs: Inputs, variant: str) -> Iterator[Attend]:
@@ -57,12 +56,12 @@ class MemoryEfficient(Sdpa):
 
     needs_gpu = True
 
-    def variants(self, case: Case) -> tuple[str, ...]:
+    def require(self, case: Case) -> None:
         if not case.bias and case.dtype != "float32":
             raise Refused("is timed only where there is a bias, or in float32")
         if case.hq != case.hk:
             raise Refused("does not take grouped heads")
-        return super().variants(case)
+        super().require(case)
 
     @contextmanager
     def prepare(self, inputs: Inputs, variant: str) -> Iterator[Attend]:

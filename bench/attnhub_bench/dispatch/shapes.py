@@ -8,7 +8,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from attnhub_bench.cases import FP8, Case, load_cases
+from attnhub.plugin import FP8
+from attnhub_bench.cases import Case, load_cases
 from attnhub_bench.sampling import between, model_length
 
 Family = list[Case]
