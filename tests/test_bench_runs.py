@@ -16,6 +16,7 @@ from attnhub_bench.contenders import find_contenders
 from attnhub_bench.contenders.sdpa import Sdpa
 from attnhub_bench.inputs import make_inputs
 from attnhub_bench.jobs import plan_jobs
+from attnhub_bench.models import MODELS
 from attnhub_bench.reference import check
 from attnhub_bench.results import Results
 from attnhub_bench.suite import run_suite
@@ -131,7 +132,7 @@ def test_training_follows_eager_attention(capsys):
 def test_steps_command_trains_each_model_as_its_stock_attentions_do(capsys):
     assert main(["steps", "--device", "cpu", "--repeats", "1"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
-    assert [row[0] for row in rows if row[1] == "eager"] == list(steps.MODELS)
+    assert [row[0] for row in rows if row[1] == "eager"] == list(MODELS)
     assert all(float(row[4]) == 0 for row in rows if row[1] != "attnhub")
 
 
@@ -148,7 +149,7 @@ def test_steps_command_prints_each_model_before_the_next_and_fails_if_any_differ
 
 
 def test_gradients_are_compared_with_every_expert_and_steps_are_timed_with_the_models_own_routing():
-    trainer, chosen = steps.Trainer(steps.MODELS["gpt-oss-20b"].tiny(), "attnhub", "cpu"), []
+    trainer, chosen = steps.Trainer(MODELS["gpt-oss-20b"].tiny(), "attnhub", "cpu"), []
     for layer in trainer._network.model.layers:
         layer.mlp.experts.register_forward_pre_hook(lambda _, inputs: chosen.append(inputs[1].shape[1]))
     trainer.gradients()

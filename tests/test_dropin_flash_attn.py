@@ -226,8 +226,9 @@ def test_descales_multiply_fp8_inputs():
         torch.testing.assert_close(actual, expected)
 
 
-def test_rotary_saturates_in_an_fp8_cache():
-    q, k, turn = torch.zeros(1, 1, HQ, D).bfloat16(), torch.full((1, 1, HK, D), 448.0).to(FP8), torch.full((2, 4), 0.7)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
+def test_rotary_saturates_in_an_fp8_cache(dtype):
+    q, k, turn = torch.zeros(1, 1, HQ, D).to(dtype), torch.full((1, 1, HK, D), 448.0).to(FP8), torch.full((2, 4), 0.7)
     keys, values = torch.zeros(2, 1, 2, HK, D, dtype=FP8)
     assert (flash_attn_with_kvcache(q, keys, values, k, k, turn, turn, 0) == 448).all()
     assert keys[0, 0].tolist() == [[0, 448] * 4] * HK

@@ -158,7 +158,35 @@ def test_whatever_a_function_captures_is_read_in_every_call(monkeypatch):
 
         return j < sys.modules[__name__].WINDOW
 
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("sizes", array)
+            self.holder = holder
+
+        def direct(self, b, h, i, j):
+            return j < self.sizes[b]
+
+        def by_method(self, b, h, i, j):
+            return j < self.size()
+
+        def by_closure(self, b, h, i, j):
+            return j < sum(self.holder.n for _ in range(1))
+
+        def by_property(self, b, h, i, j):
+            return j < self.computed
+
+        def size(self):
+            return self.holder.n
+
+        computed = property(size)
+
+    layer, other = Layer(), types.SimpleNamespace(n=0, inner=holder)
     functions = [
+        *(layer.direct, layer.by_method, layer.by_closure, layer.by_property),
+        lambda b, h, i, j: j < layer.holder.n,
+        lambda b, h, i, j: j < other.n + getattr(other, "inner").n,  # noqa: B009
+        lambda b, h, i, j: j < (other.inner if other.n == 0 else other).n,
         lambda b, h, i, j: j < number,
         lambda b, h, i, j: j < listed[0],
         lambda b, h, i, j: j < named["n"],
@@ -180,6 +208,55 @@ def test_whatever_a_function_captures_is_read_in_every_call(monkeypatch):
         scalar.fill_(number), array.fill_(number), monkeypatch.setitem(globals(), "WINDOW", number)
         for mask_mod in functions:
             torch.testing.assert_close(ours(None, mask_mod), dense(None, mask_mod))
+
+
+def test_function_that_reads_attributes_is_traced_again_only_when_they_change(traces):
+    class Layer(torch.nn.Module):
+        def score(self, s, b, h, i, j):
+            return s * self.config.gain + self.table[h, j]
+
+    layer = Layer()
+    for seed, gain in enumerate((2.0, 2.0, 2.0, 3.0)):
+        layer.table, layer.config = torch.nn.Parameter(randn(HQ, S, seed=seed)), types.SimpleNamespace(gain=gain)
+        torch.testing.assert_close(ours(layer.score), dense(layer.score))
+    assert len(traces) == 2
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "features"),
+    [
+        (causal, {"causal"}),
+        (lambda b, h, i, j: j < 1 + i, {"causal"}),
+        (flex.and_masks(causal, lambda b, h, i, j: i - j <= WINDOW), {"window"}),
+        (lambda b, h, i, j: (torch.abs(i - j) < 3) & (4 - j > 2 - i) & (i + 7 >= j), {"window"}),
+        (lambda b, h, i, j: abs(j - i - 1) <= 2, {"window"}),
+        (lambda b, h, i, j: j < i, {"any_mask"}),
+        (lambda b, h, i, j: abs(i - j) >= 2, {"any_mask"}),
+        (lambda b, h, i, j: 3 - abs(i - j) <= 1, {"any_mask"}),
+        (lambda b, h, i, j: (j <= i) & (i + j <= 9), {"any_mask"}),
+        (lambda b, h, i, j: (j <= i) & (h < 2), {"any_mask"}),
+        (lambda b, h, i, j: (j <= i) | (j - i > 4), {"any_mask"}),
+        (lambda b, h, i, j: i - j <= 1.5, {"any_mask"}),
+    ],
+)
+def test_function_that_only_bounds_the_distance_is_a_built_in_mask(mask_mod, features, monkeypatch):
+    def spy(spec, q, k, v):
+        assert attnhub.explain(spec, q, k, v).problem.features - {"grouped_heads", "align_start"} == features
+        return attnhub.attention(spec, q, k, v)
+
+    monkeypatch.setattr(flex.call, "attention", spy)
+    out = flex.flex_attention(Q[:, :, :9], K, V, enable_gqa=True, mask_mod=mask_mod)
+    torch.testing.assert_close(out, dense(None, mask_mod)[:, :, :9])
+
+
+def test_compiled_window_follows_its_size():
+    def run(size):
+        return flex.and_masks(causal, lambda b, h, i, j: abs(i - j) <= size)
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda size: ours(None, run(size)), backend="eager", fullgraph=True)
+    for size in (2, 3, 5, -1):
+        torch.testing.assert_close(compiled(size), dense(None, run(size)))
 
 
 def test_captured_tensor_is_not_kept_alive():

@@ -140,6 +140,13 @@ def test_offsets_of_one_row_become_a_layout_and_those_of_several_a_mask(features
     assert features == [{"packed", "causal"}, {"any_mask"}]
 
 
+def test_encoders_offsets_become_a_layout_unless_its_keys_have_their_own(features):
+    model, offsets = build("bert", num_hidden_layers=1), OFFSETS["cu_seq_lens_q"]
+    shared = model(IDS[:1], position_ids=POSITIONS, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)[0]
+    assert_close(shared, model(IDS[:1], position_ids=POSITIONS, **OFFSETS)[0])
+    assert features == [{"packed"}, {"any_mask"}]
+
+
 def test_offsets_do_not_replace_a_models_own_groups():
     q, v, groups = torch.zeros(1, 1, 11, 11), torch.eye(11)[None, None], IDS[:1] % 2
     given = {"and_mask_function": masking_utils.packed_sequence_mask_function(groups)}
@@ -199,12 +206,13 @@ def test_t5_generates_eagers_logits(cache):
 
 
 @pytest.mark.parametrize(
-    "inputs", [{"attention_mask": PADDING["right"]}, {"position_ids": POSITIONS, "use_cache": False}]
+    ("name", "inputs"),
+    [("llama", {"attention_mask": PADDING["right"]}), ("gemma2", {"position_ids": POSITIONS, "use_cache": False})],
 )
 @torch.no_grad()
-def test_model_compiles_to_one_graph(inputs):
-    actual = torch.compile(build("llama", num_hidden_layers=1), backend="eager", fullgraph=True)(IDS, **inputs).logits
-    assert_close(actual, build("llama", "eager", num_hidden_layers=1)(IDS, **inputs).logits)
+def test_model_compiles_to_one_graph(name, inputs):
+    actual = torch.compile(build(name, num_hidden_layers=1), backend="eager", fullgraph=True)(IDS, **inputs).logits
+    assert_close(actual, build(name, "eager", num_hidden_layers=1)(IDS, **inputs).logits)
 
 
 @pytest.mark.parametrize("padding", ["none", "ones"])

@@ -14,7 +14,8 @@ def order_of(q: Tensor) -> str:
     torch lays out the result and the gradients as q is. Models rely on it: their next `view` is legal, and their
     `reshape` copies nothing.
     """
-    return "bhsd" if q.is_contiguous() or q.stride(-3) >= q.stride(-2) else "bshd"
+    strides = q.stride()
+    return "bhsd" if strides[-3] >= strides[-2] or q.is_contiguous() else "bshd"
 
 
 def broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:

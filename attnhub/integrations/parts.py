@@ -16,6 +16,8 @@ def window(left: int | None, right: int | None) -> Mask | None:
     """The simplest mask with these sides."""
     if left is None and (right is None or right == 0):
         return None if right is None else masks.causal()
+    if isinstance(left, int) and left >= 0 and right == 0:
+        return masks.sliding_window(left + 1)
     return masks.window(left, right)
 
 

@@ -24,11 +24,10 @@ def as_window(mask: Mask) -> Window | None:
         return None
 
     def both(a: Window | None, b: Window | None) -> Window | None:
-        if a is None or b is None:
-            return None
-        left, right = (
-            min((side for side in pair if side is not None), default=None) for pair in zip(a, b, strict=True)
-        )
-        return left, right
+        return None if a is None or b is None else (_nearer(a[0], b[0]), _nearer(a[1], b[1]))
 
     return mask.fold(term, {"&": both, "|": lambda *_: None, "~": lambda _: None})
+
+
+def _nearer(a: int | None, b: int | None) -> int | None:
+    return b if a is None else a if b is None else min(a, b)

@@ -20,6 +20,7 @@ from attnhub_bench.contenders.doors import DOORS
 from attnhub_bench.contenders.own import AUTO, own_names
 from attnhub_bench.drawn import draw_cases
 from attnhub_bench.jobs import plan_jobs
+from attnhub_bench.models import MODELS
 from attnhub_bench.plot import save_plot
 from attnhub_bench.report import METRICS, format_report
 from attnhub_bench.results import FAILURES, Results
@@ -108,18 +109,18 @@ def _train(args: argparse.Namespace) -> int:
     device = _device(args)
     backend = _backend(args, device, own_names())
     shape = training.TINY if _tiny(args, device) else training.GPT2
-    comparison = training.compare_training(shape, device, None if backend == AUTO else backend, args.steps)
+    curves = training.compare_training(shape, device, None if backend == AUTO else backend, args.steps)
     print(f"{backend} on {device}: {shape.layers} layers, width {shape.width}, {shape.batch} x {shape.tokens} tokens\n")
-    print(training.format_comparison(comparison, markdown=args.markdown))
-    return int(not comparison.passed)
+    print(training.format_curves(curves, markdown=args.markdown))
+    return int(not curves.passed)
 
 
 def _steps(args: argparse.Namespace) -> int:
     device = _device(args)
-    if unknown := set(args.models).difference(steps.MODELS):
-        raise UsageError(f"no model is named {min(unknown)!r}. Choose from {', '.join(steps.MODELS)}")
+    if unknown := set(args.models).difference(MODELS):
+        raise UsageError(f"no model is named {min(unknown)!r}. Choose from {', '.join(MODELS)}")
     agreed: list[bool] = []
-    for name in args.models or steps.MODELS:
+    for name in args.models or MODELS:
         rows = list(steps.measure_steps(name, device, args.repeats, tiny=_tiny(args, device)))
         print(steps.format_steps(rows, header=not agreed, markdown=args.markdown), flush=True)
         agreed.append(steps.agree(rows))
@@ -198,7 +199,7 @@ def _parser() -> argparse.ArgumentParser:
     masks.add_argument("--backend", help="an attnhub backend (default: triton on a GPU, else portable)")
     train.add_argument("--backend", help="an attnhub backend, or auto (default: triton on a GPU, else portable)")
     train.add_argument("--steps", type=count, default=20, help="(default: 20)")
-    whole.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(steps.MODELS)} (default: all)")
+    whole.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)} (default: all)")
     whole.add_argument("--repeats", type=count, default=10, help="timed steps (default: 10)")
     dropins.add_argument("--calls", type=count, default=200, help="in each timed loop (default: 200)")
     for command in (run, memory):

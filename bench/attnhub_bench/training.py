@@ -7,14 +7,13 @@ import statistics
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import attnhub
-from attnhub_bench.cases import UsageError
+from attnhub_bench.models import load_transformers
 from attnhub_bench.tables import render
 
 LARGEST_GAP = 0.02  # between the losses at any step, as a share of the first loss
@@ -43,7 +42,7 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Curves:
     ours: Curve
     eager: Curve
 
@@ -57,16 +56,7 @@ class Comparison:
         return all(gap <= LARGEST_GAP * first for gap in self.gaps) and last <= (1 - LEAST_FALL) * first
 
 
-def load_transformers() -> Any:
-    """The library, with attnhub registered."""
-    try:
-        attnhub.integrations.transformers.register()
-    except ImportError as error:
-        raise UsageError(str(error)) from error
-    return import_module("transformers")
-
-
-def compare_training(shape: Shape, device: str, backend: str | None, steps: int) -> Comparison:
+def compare_training(shape: Shape, device: str, backend: str | None, steps: int) -> Curves:
     transformers = load_transformers()
     config = transformers.GPT2Config(
         n_layer=shape.layers,
@@ -91,7 +81,7 @@ def compare_training(shape: Shape, device: str, backend: str | None, steps: int)
 
     with attnhub.use(backend) if backend else nullcontext():
         ours = train("attnhub")
-    return Comparison(ours, train("eager"))
+    return Curves(ours, train("eager"))
 
 
 def _batches(shape: Shape, steps: int) -> Tensor:
@@ -121,15 +111,15 @@ def _train(model: Any, batches: Tensor, learning_rate: float) -> Curve:
     return Curve(losses, statistics.median(times))
 
 
-def format_comparison(comparison: Comparison, *, markdown: bool = False) -> str:
-    ours, eager, gaps = comparison.ours, comparison.eager, comparison.gaps
+def format_curves(curves: Curves, *, markdown: bool = False) -> str:
+    ours, eager, gaps = curves.ours, curves.eager, curves.gaps
     lines = [
         [str(step), *(f"{number:.4f}" for number in numbers)]
         for step, numbers in enumerate(zip(ours.losses, eager.losses, gaps, strict=True), start=1)
     ]
     return (
         f"{render(['step', 'attnhub', 'eager', 'gap'], lines, labels=0, markdown=markdown)}\n\n"
-        f"{'passed' if comparison.passed else 'FAILED'}: largest gap {max(gaps):.4f} "
+        f"{'passed' if curves.passed else 'FAILED'}: largest gap {max(gaps):.4f} "
         f"(at most {LARGEST_GAP * eager.losses[0]:.4f}); loss {ours.losses[0]:.2f} to {ours.losses[-1]:.2f} "
         f"(must fall by {LEAST_FALL:.0%})\n"
         f"median step: attnhub {ours.step_ms:.1f} ms, eager {eager.step_ms:.1f} ms"

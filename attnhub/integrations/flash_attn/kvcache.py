@@ -9,8 +9,8 @@ from torch import Tensor
 
 from attnhub import SpecError, UnsupportedError, attention
 from attnhub.integrations.flash_attn.options import Window, check_others, either_table, side, translate
+from attnhub.integrations.flash_attn.rotary import checked_tables, rotate
 from attnhub.integrations.flash_attn.step import Step, capacity
-from attnhub.spec.arguments import FP8_LARGEST
 from attnhub.spec.record import brief
 
 
@@ -66,7 +66,7 @@ def flash_attn_with_kvcache(
     if table is not None and cache_leftpad is not None:
         raise UnsupportedError("flash_attn_with_kvcache cannot take cache_leftpad together with a page table.")
     new = None if only_reads else _new_tokens(q, (k_cache, v_cache), k, v, cache_seqlens)
-    tables = None if rotary_cos is None and rotary_sin is None else _rotary_tables(q, rotary_cos, rotary_sin)
+    tables = None if rotary_cos is None and rotary_sin is None else checked_tables(q, rotary_cos, rotary_sin)
     count = 0 if new is None else new[0].shape[1]
     advancing = causal or attention_chunk or side(left) is not None or side(right) is not None
     q_count = q.shape[1] if advancing else 1  # Without a mask, every query stands at the first new position.
@@ -78,9 +78,7 @@ def flash_attn_with_kvcache(
             k, v = new
             at = step.positions(count if tables is None else max(count, q_count))
             if tables is not None:
-                cos, sin = (angles[at[..., None]] for angles in tables)
-                q = _rotate(q, cos[:, :q_count], sin[:, :q_count], rotary_interleaved)
-                k, at = _rotate(k, cos[:, :count], sin[:, :count], rotary_interleaved), at[:, :count]
+                (q, k), at = rotate(q, k, tables, at, q_count, rotary_interleaved), at[:, :count]
             step.append(at, k, v)
         keys, values, layout = step.contents()
         spec = translate(settings, (*arrays, *layout))
@@ -103,8 +101,8 @@ def _check_shapes(q: Tensor, keys: Tensor, values: Tensor, table: Tensor | None,
             f"q is {list(q.shape)}, k_cache is {list(keys.shape)} and v_cache is {list(values.shape)}. Use "
             "[b, sq, hq, d], and [rows, slots, hk, d] or [pages, page_size, hk, d]."
         )
-    name, count = ("k_cache", len(keys)) if table is None else ("The page table", len(table))
-    if rows is None and count < len(q):
+    name, count = ("k_cache", keys.shape[0]) if table is None else ("The page table", table.shape[0])
+    if rows is None and count < q.shape[0]:
         raise SpecError(f"{name} has {count} rows, and needs one for each of q's {len(q)} sequences.")
 
 
@@ -121,27 +119,3 @@ def _new_tokens(
                 f"{cache.device}."
             )
     return k, v
-
-
-def _rotary_tables(q: Tensor, cos: Tensor | None, sin: Tensor | None) -> tuple[Tensor, Tensor]:
-    if cos is None or sin is None or cos.shape != sin.shape or cos.ndim != 2 or 2 * cos.shape[1] > q.shape[3]:
-        raise SpecError(
-            f"rotary_cos and rotary_sin are {brief(cos)} and {brief(sin)}. Both must be [positions, n], with n at "
-            f"most half of the head size, {q.shape[3]}."
-        )
-    if torch.float8_e4m3fn in (cos.dtype, sin.dtype):
-        raise SpecError("rotary_cos and rotary_sin must have 16 bits or more, also beside an fp8 cache.")
-    return cos, sin
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Turns the first n pairs of each head: neighbours, or entries n apart."""
-    if x.dtype is torch.float8_e4m3fn:  # A turned pair may pass the largest value, which a cast would make NaN.
-        return _rotate(x.float(), cos, sin, interleaved).clamp(-FP8_LARGEST, FP8_LARGEST).to(x.dtype)
-    n = cos.shape[-1]
-    first, second = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if interleaved else (slice(0, n), slice(n, 2 * n))
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    real, imaginary, turned = wide[..., first], wide[..., second], x.clone()
-    turned[..., first] = torch.addcmul(real * cos, imaginary, sin, value=-1)
-    turned[..., second] = torch.addcmul(real * sin, imaginary, cos)
-    return turned

@@ -62,7 +62,7 @@ class Step:
         return first if count == 1 else first + torch.arange(count, device=first.device)
 
     def append(self, positions: Tensor, k: Tensor, v: Tensor) -> None:
-        rows = torch.arange(len(k), device=k.device) if self._rows is None else self._rows
+        rows = torch.arange(k.shape[0], device=k.device) if self._rows is None else self._rows
         at = rows.unsqueeze(1), positions
         if self._table is not None:
             pages, size = self._caches[0].shape[:2]
@@ -73,8 +73,9 @@ class Step:
             # Clamped indices may name another sequence's slot. So a misfit repeats the write of one that fits.
             source = torch.where(fits, torch.arange(len(k), device=k.device), fits.max(0).indices)
             at, fits, k, v = (at[0][source], at[1][source]), fits[source], k[source], v[source]
+        fits = fits.view(-1, 1, 1, 1)
         for cache, new in zip(self._caches, (k, v), strict=True):
-            cache[at] = torch.where(fits.view(-1, 1, 1, 1), new, cache[at])
+            cache.index_put_(at, torch.where(fits, new, cache[at]))
         self._used = self._used + k.shape[1]
 
     def contents(self) -> tuple[Tensor, Tensor, tuple[Tensor | None, ...]]:
@@ -87,7 +88,9 @@ class Step:
         lengths = torch.where(self._fits, self._used if pad is None else self._used - pad, -1)
         if self._table is not None:
             return *self._caches, (self._table[rows], lengths)
-        keys, values = (cache[rows] for cache in self._caches)
+        keys, values = self._caches
+        if self._rows is not None or keys.shape[0] != b:
+            keys, values = keys[rows], values[rows]
         if pad is None:
             return keys, values, (None, lengths)
         count = torch.arange(b + 1, device=pad.device)

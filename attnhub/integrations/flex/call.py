@@ -15,6 +15,7 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, 
 from attnhub import Spec, SpecError, UnsupportedError, attention, masks
 from attnhub.integrations.bhsd import broadcast, order_of
 from attnhub.integrations.flex.mods import key_and_arrays
+from attnhub.integrations.flex.windows import simplified
 from attnhub.integrations.parts import both, with_rank
 from attnhub.masks import Mask
 from attnhub.spec.record import Key, brief, count_arrays, rebuild
@@ -80,9 +81,7 @@ def flex_attention(
         mask_mod = block_mask.mask_mod
         blocks = None if type(block_mask) is LazyBlockMask else _listed_blocks(block_mask)  # type: ignore[arg-type]
     order = order_of(q)
-    spec = _translate(q, order, scale, mask_mod, score_mod)
-    if blocks is not None:
-        spec = spec.replace(mask=both(spec.mask, blocks))
+    spec = _translate(q, order, scale, mask_mod, blocks, score_mod)
     if order == "bshd":
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     out, lse = attention(spec, q, k, v, return_lse=True) if return_lse else (attention(spec, q, k, v), None)
@@ -91,19 +90,24 @@ def flex_attention(
     return (out, AuxOutput(lse)) if return_aux is not None else (out, lse) if return_lse else out
 
 
-def _translate(q: Tensor, order: str, scale: float | None, mask_mod: Mod | None, score_mod: Mod | None) -> Spec:
+def _translate(
+    q: Tensor, order: str, scale: float | None, mask_mod: Mod | None, blocks: Mask | None, score_mod: Mod | None
+) -> Spec:
     mask, mask_arrays = (None, ()) if mask_mod is None or mask_mod is noop_mask else key_and_arrays(mask_mod, False)
     score, score_arrays = (None, ()) if score_mod is None else key_and_arrays(score_mod, True)
-    arrays = mask_arrays + score_arrays
+    listed, listed_arrays = (None, ()) if blocks is None else (blocks.key, blocks.arrays)
+    arrays = mask_arrays + listed_arrays + score_arrays
     if compiling := is_dynamo_compiling():  # A CPU's 0-d tensor may join those of any device, and cannot be read here.
         arrays = tuple([x if x.ndim else x.to(q.device) for x in arrays])
-    spec: Spec = rebuild((_key if compiling else _known_key)(order, scale, mask, score), arrays)
+    spec: Spec = rebuild((_key if compiling else _known_key)(order, scale, mask, listed, score), arrays)
     return spec
 
 
-def _key(order: str, scale: float | None, mask: Key | None, score: Key | None) -> Key:
-    parts = [None if key is None else rebuild(key, [None] * count_arrays(key)) for key in (mask, score)]
-    return Spec(layout=order, scale=scale, mask=parts[0], score=parts[1]).key
+def _key(order: str, scale: float | None, *keys: Key | None) -> Key:
+    mask, listed, score = [None if key is None else rebuild(key, [None] * count_arrays(key)) for key in keys]
+    if mask is not None and not mask.arrays:
+        mask = simplified(mask)
+    return Spec(layout=order, align="start", scale=scale, mask=both(mask, listed), score=score).key
 
 
 _known_key = functools.lru_cache(256, typed=True)(_key)
@@ -119,6 +123,6 @@ def _listed_blocks(block_mask: BlockMask) -> Mask:
         (block_mask.full_kv_num_blocks, block_mask.full_kv_indices),
     ):
         if counts is not None and indices is not None:
-            used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+            used = torch.arange(indices.shape[-1], device=indices.device) < counts.unsqueeze(-1)
             keep.scatter_(-1, torch.where(used, indices, columns).clamp(0, columns).long(), True)
-    return masks.blocks(with_rank(keep[..., :columns], 4), block_mask.BLOCK_SIZE)
+    return masks.blocks(with_rank(keep.narrow(-1, 0, columns), 4), block_mask.BLOCK_SIZE)

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import builtins
-import dis
 import functools
 import math
 import operator
-from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from attnhub.dispatch.bounded import BoundedCache
+from attnhub.integrations.flex.reads import Attributes, reads_of
 
 _MOST_PARTS = 256  # It also stops a function that captures itself.
 _VALUES = frozenset({type(None), bool, int, str, torch.dtype, torch.device})
@@ -24,28 +22,28 @@ _FIXED = {id(x) for x in (torch, torch.nn.functional, math, operator, *(vars(bui
 
 
 class Opaque(Exception):
-    """The function can reach an object whose state cannot be told, such as a module's `self`."""
+    """The function uses an object whose state cannot be told, and not just its attributes."""
 
 
-def describe(value: Any, parts: list[Any], tensors: list[Tensor]) -> None:
+def describe(value: Any, parts: list[Any], tensors: list[Tensor], read: Attributes = None) -> None:
     """Adds the description to `parts`, and the tensors that it meets to `tensors`, each once."""
     kind = type(value)
     if kind is FunctionType:
-        code = value.__code__
         if len(parts) > _MOST_PARTS or value.__dict__:
             raise Opaque
-        parts.append(known := _known(code))
-        if known.names:
+        parts.append(reads := reads_of(value.__code__))
+        if reads.globals:
             namespace = value.__globals__
-            for name in known.names:
-                describe(namespace[name] if name in namespace else vars(builtins).get(name, ...), parts, tensors)
-        if value.__closure__:
-            for cell in value.__closure__:
+            for name, further in reads.globals:
+                found = namespace[name] if name in namespace else vars(builtins).get(name, ...)
+                describe(found, parts, tensors, further)
+        if reads.cells:
+            for n, cell in enumerate(value.__closure__):
                 try:
-                    contents = cell.cell_contents
+                    found = cell.cell_contents
                 except ValueError:  # a variable that is not yet assigned
-                    contents = ...
-                describe(contents, parts, tensors)
+                    found = ...
+                describe(found, parts, tensors, reads.cells[n])
         if value.__defaults__ or value.__kwdefaults__:
             describe((value.__defaults__, value.__kwdefaults__), parts, tensors)
     elif kind is Tensor or kind is Parameter:
@@ -68,35 +66,19 @@ def describe(value: Any, parts: list[Any], tensors: list[Tensor]) -> None:
     elif kind is functools.partial:
         parts.append(kind)
         describe((value.func, value.args, value.keywords), parts, tensors)
+    elif kind is MethodType and type(function := value.__func__) is FunctionType:
+        parts.append(kind)
+        describe(function, parts, tensors)
+        describe(value.__self__, parts, tensors, reads_of(function.__code__).first)
+    elif read is not None and value is not ...:
+        _describe_attributes(value, read, parts, tensors)
     else:
         raise Opaque
 
 
-class _Code:
-    """Stands for a code object, whose own hash is computed anew each time. `names` are the globals that it reads."""
-
-    __slots__ = ("code", "names")
-
-    def __init__(self, code: CodeType) -> None:
-        self.code = code  # It stays alive, so its id is not reused.
-        # A function that imports, or assigns outside itself, is given a name that nothing has.
-        self.names = tuple(dict.fromkeys(_global_names(code, code.co_freevars)))
-
-
-_codes: BoundedCache[_Code] = BoundedCache()
-
-
-def _known(code: CodeType) -> _Code:
-    return _codes.get(id(code)) or _codes.add(id(code), _Code(code))
-
-
-def _global_names(code: CodeType, outer: tuple[str, ...]) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        name, value = instruction.opname, instruction.argval
-        if name in ("LOAD_GLOBAL", "LOAD_NAME"):
-            yield value
-        elif name in ("IMPORT_NAME", "STORE_GLOBAL", "STORE_SUBSCR") or (name == "STORE_DEREF" and value in outer):
-            yield ""
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _global_names(constant, outer)
+def _describe_attributes(value: Any, read: dict[str, Attributes], parts: list[Any], tensors: list[Tensor]) -> None:
+    parts.append(object)
+    for name, further in read.items():
+        if isinstance(getattr(type(value), name, None), property):  # It may give something else the next time.
+            raise Opaque
+        describe(getattr(value, name, ...), parts, tensors, further)

@@ -15,7 +15,8 @@ from attnhub import Dropout, Packed, Spec, UnsupportedError, attention, masks
 from attnhub.integrations.parts import both
 from attnhub.integrations.transformers import documents
 from attnhub.integrations.transformers.private import check_when_chosen, collecting_attentions, has_own_attention
-from attnhub.integrations.transformers.translation import Description, Translation, Untranslatable
+from attnhub.integrations.transformers.symbols import Untranslatable
+from attnhub.integrations.transformers.translation import Description, Translation
 from attnhub.masks import Mask
 
 _USE_ANOTHER = "Load the model with attn_implementation='eager'."
@@ -99,7 +100,7 @@ def describe_mask(
     except Untranslatable as error:
         raise UnsupportedError(f"attnhub cannot express this model's mask function: {error}. {_USE_ANOTHER}") from error
     if use_vmap:  # The model has added a function of its own, so equal ids may mean more than documents.
-        told = told._replace(within_document=None)
+        told = told._replace(packable=False)
     return LazyMask(told, (batch_size, 1, q_length, kv_length), mask_function is bidirectional_mask_function)
 
 
@@ -120,7 +121,8 @@ def attend(
     """Takes bhsd and returns bshd, with None in place of the weights."""
     _refuse_unsupported(type(module).__name__, keywords)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    sizes, bias, offsets = (q.shape[1], k.shape[1]), position_bias, keywords.get("cu_seq_lens_q")
+    sizes, bias = (q.shape[1], k.shape[1]), position_bias
+    offsets, kv_offsets = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
     fields: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
     if dropout and module.training:
         fields["dropout"] = Dropout(dropout)
@@ -132,17 +134,15 @@ def attend(
                 f"has {sizes}. {_USE_ANOTHER}"
             )
         told = attention_mask.description
-        may_be_packed = told.causal and sizes[0] == sizes[1] > 1
-        if may_be_packed and offsets is None:
-            mask = attention_mask.with_documents(keywords.get("position_ids"))
-        elif (
-            may_be_packed and offsets is not None and told.within_document is not None and len(q) == 1 and bias is None
-        ):
+        square = sizes[0] == sizes[1] > 1
+        # Without a mask this may be cross-attention, whose keys have offsets of their own.
+        alike = told.within_document is not None or kv_offsets is None or kv_offsets is offsets
+        if offsets is not None and square and alike and told.packable and q.shape[0] == 1 and bias is None:
             # Given as a layout, documents need no mask prepared, and tiles start where they do.
             spec = Spec(layout=Packed(offsets.to(q.device)), mask=told.within_document, **fields)
             return attention(spec, q.squeeze(0), k.squeeze(0), v.squeeze(0)).unsqueeze(0), None
-        else:
-            mask = told.mask
+        by_positions = offsets is None and square and told.causal
+        mask = attention_mask.with_documents(keywords.get("position_ids")) if by_positions else told.mask
         fields |= told.placement
     elif attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
@@ -154,7 +154,7 @@ def attend(
     else:
         _refuse_tensor(attention_mask)
     if offsets is not None:
-        mask = both(mask, documents.by_offsets(offsets, keywords.get("cu_seq_lens_k"), q, k))
+        mask = both(mask, documents.by_offsets(offsets, kv_offsets, q, k))
     spec = Spec(mask=mask, bias=bias, **fields)
     if spec.arrays:  # The layers of a model may lie on several devices.
         spec = spec.with_arrays([array.to(q.device) for array in spec.arrays])

@@ -1,4 +1,4 @@
-"""Turns a transformers mask function into a Spec, by calling it with symbols and matching what it computes."""
+"""Turns a transformers mask function into a Spec, by matching the tree of what it computes."""
 
 from __future__ import annotations
 
@@ -12,61 +12,9 @@ from transformers.utils.import_utils import is_tracing
 
 from attnhub import masks
 from attnhub.integrations.parts import both, window
+from attnhub.integrations.transformers.symbols import Untranslatable, tree_of
 from attnhub.masks import Mask
-
-
-class Untranslatable(Exception):
-    """The function computes something that no built-in mask does."""
-
-
-def _binary(op: str) -> Callable[..., Any]:
-    return lambda left, right: _Symbol(op, left, right)
-
-
-class _Symbol:
-    """Records the operations done to it in `tree`, as nested tuples `(op, *arguments)`."""
-
-    device = None
-
-    def __init__(self, op: str, *args: Any) -> None:
-        self.tree: tuple[Any, ...] = (op, *(arg.tree if isinstance(arg, _Symbol) else arg for arg in args))
-
-    __sub__, __floordiv__, __and__, __or__ = map(_binary, ("-", "//", "&", "|"))
-    __lt__, __le__, __gt__, __ge__, __eq__ = map(_binary, ("<", "<=", ">", ">=", "=="))
-
-    def __abs__(self) -> _Symbol:
-        return _Symbol("abs", self)
-
-    def __bool__(self) -> bool:
-        raise Untranslatable("it branches on an index")
-
-    def __ne__(self, other: object) -> bool:
-        raise Untranslatable("it uses !=")
-
-    def new_ones(self, shape: tuple[()], dtype: torch.dtype) -> _Symbol:
-        return _Symbol("true")
-
-    def new_zeros(self, shape: tuple[()], dtype: torch.dtype) -> _Symbol:
-        return _Symbol("false")
-
-    def to(self, device: None) -> _Symbol:
-        return self
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...], kwargs: Any = None) -> _Symbol:
-        if function.__name__ != "__getitem__":
-            raise Untranslatable(f"it calls {function.__name__}")
-        array, at = args
-        return _Symbol("[]", array, *(at if isinstance(at, tuple) else (at,)))
-
-
-class _Indexing(torch.overrides.TorchFunctionMode):
-    """Dynamo looks for `__torch_function__` in a mode, but not inside a tuple of indices."""
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if func.__name__ == "__getitem__" and type(args[1]) is tuple and any(type(at) is _Symbol for at in args[1]):
-            return _Symbol("[]", args[0], *args[1])
-        return func(*args, **(kwargs or {}))
+from attnhub.spec.windows import as_window
 
 
 class Description(NamedTuple):
@@ -77,7 +25,8 @@ class Description(NamedTuple):
     keep: Tensor | None  # false for the keys that are padding
     causal: bool
     has_documents: bool
-    within_document: Mask | None  # the mask less its documents, if that reads only distances and hides something
+    within_document: Mask | None  # the mask less its documents and padding
+    packable: bool  # whether that is all, given where the documents start, and reads only distances
 
 
 class Translation:
@@ -89,12 +38,7 @@ class Translation:
 
     def describe(self, function: Callable[..., Any], keep: Tensor | None) -> Description:
         """`keep` is `[b, positions]`, and false for padding."""
-        try:
-            with _Indexing():
-                tree = function(*map(_Symbol, ("b", "h", "q", "kv"))).tree
-        except (AttributeError, IndexError, TypeError) as error:
-            raise Untranslatable(str(error)) from error
-        terms = _conjuncts(tree)
+        terms = _conjuncts(tree_of(function))
         has_documents = any(map(_is_documents, terms))
         if terms[0] == ("true",) and _is_documents(terms[-1]):  # as and_masks(mask, documents) gives
             with contextlib.suppress(_ReadsAnIndex):
@@ -109,12 +53,13 @@ class Translation:
                 windows, only_distances = both(windows, part), only_distances and term[0] not in ("==", "|")
         keep = self._padding(keep)
         return Description(
-            both(mask, None if keep is None else masks.key_padding(keep)),
+            both(_joined(mask), None if keep is None else masks.key_padding(keep)),
             {} if mask is None else self._placement(),
             keep,
             causal,
             has_documents,
-            windows if only_distances and keep is None else None,
+            _joined(windows),
+            only_distances and keep is None and (causal or not has_documents),
         )
 
     def _mask(self, tree: Any) -> Mask | None:
@@ -186,6 +131,12 @@ class Translation:
 
     def _keys(self, by_position: Tensor) -> Tensor:
         return by_position[:, self._kv_offset : self._kv_offset + self._sk]
+
+
+def _joined(mask: Mask | None) -> Mask | None:
+    """transformers gives a window's sides one by one. As one mask they share the kernels of other callers."""
+    sides = None if mask is None else as_window(mask)
+    return mask if sides is None else window(*sides)
 
 
 def _conjuncts(tree: Any) -> list[Any]:

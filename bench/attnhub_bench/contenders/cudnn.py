@@ -4,36 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 from attnhub_bench.cases import PATTERNS, Case
-from attnhub_bench.contenders.base import Contender, Refused, refuse_features
-from attnhub_bench.contenders.layouts import on_bhsd
-from attnhub_bench.contenders.sdpa import sdpa_arguments
+from attnhub_bench.contenders.base import Refused, refuse_features
+from attnhub_bench.contenders.sdpa import Sdpa
 from attnhub_bench.inputs import Attend, Inputs
 
 
-class Cudnn(Contender):
+class Cudnn(Sdpa):
     needs_gpu = True
     compile_cost = 1
 
     def require(self, case: Case) -> None:
-        refuse_features(case, "softcap", "sinks", "alibi", "cached", "scaled")
         # These masks could only be given as dense arrays, which skip nothing.
         refuse_features(case, "window", *PATTERNS)
         if case.ragged or case.mask == "padded":
             raise Refused("torch 2.11 builds cuDNN's graph for packed sequences anew in every call")
+        super().require(case)
 
     @contextmanager
     def prepare(self, inputs: Inputs, variant: str) -> Iterator[Attend]:
         if inputs.case.bias and inputs.dout is not None:
             raise Refused("torch's cuDNN kernel gives a bias no gradient")
         try:
-            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-                yield on_bhsd(inputs, partial(scaled_dot_product_attention, **sdpa_arguments(inputs)))
+            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION), super().prepare(inputs, variant) as attend:
+                yield attend
         except RuntimeError as error:
             if "No available kernel" not in str(error):
                 raise

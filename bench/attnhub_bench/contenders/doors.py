@@ -20,8 +20,8 @@ from attnhub_bench.contenders.layouts import on_bhsd, on_tokens
 from attnhub_bench.contenders.own import attend_with
 from attnhub_bench.contenders.sdpa import Sdpa
 from attnhub_bench.inputs import Attend, Inputs
+from attnhub_bench.models import load_transformers
 from attnhub_bench.specs import arguments, make_spec, restored
-from attnhub_bench.training import load_transformers
 
 
 class Door(Contender):

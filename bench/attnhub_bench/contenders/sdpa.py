@@ -25,7 +25,7 @@ def _is_causal(case: Case) -> bool:
     return case.mask == "causal" and case.sq == case.sk and not case.packed
 
 
-def sdpa_arguments(inputs: Inputs) -> dict[str, Any]:
+def _arguments(inputs: Inputs) -> dict[str, Any]:
     """SDPA's keywords for a case. A mask is made additive here, which SDPA would otherwise do in every call."""
     case = inputs.case
     is_causal = _is_causal(case)
@@ -46,9 +46,9 @@ class Sdpa(Contender):
     @contextmanager
     def prepare(self, inputs: Inputs, variant: str) -> Iterator[Attend]:
         if inputs.case.changing:
-            yield on_bhsd(inputs, lambda q, k, v: scaled_dot_product_attention(q, k, v, **sdpa_arguments(inputs)))
+            yield on_bhsd(inputs, lambda q, k, v: scaled_dot_product_attention(q, k, v, **_arguments(inputs)))
         else:
-            yield on_bhsd(inputs, partial(scaled_dot_product_attention, **sdpa_arguments(inputs)))
+            yield on_bhsd(inputs, partial(scaled_dot_product_attention, **_arguments(inputs)))
 
 
 class MemoryEfficient(Sdpa):
