@@ -9,6 +9,7 @@ from attnhub.spec import expr
 from attnhub.spec.arguments import FP8, FP8_LARGEST
 from attnhub.spec.derivatives import Site, derivative, sites
 from attnhub.spec.expr import Expr
+from attnhub.spec.host import Host
 from attnhub.spec.intervals import Intervals, tile_intervals, tile_span
 from attnhub.spec.pages import keys_in_use
 from attnhub.spec.problem import (
@@ -27,6 +28,7 @@ from attnhub.spec.problem import (
 )
 from attnhub.spec.ranges import Ranges, key_ranges, query_ranges
 from attnhub.spec.record import Array
+from attnhub.spec.scoring import hiding_bias
 from attnhub.spec.symbolic import typical, untraced
 
 __all__ = [
@@ -48,6 +50,7 @@ __all__ = [
     "Forward",
     "Gradients",
     "Grid",
+    "Host",
     "Intervals",
     "Pages",
     "Pass",
@@ -60,6 +63,7 @@ __all__ = [
     "derivative",
     "estimate",
     "expr",
+    "hiding_bias",
     "hookimpl",
     "key_ranges",
     "keys_in_use",

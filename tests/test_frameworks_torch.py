@@ -183,9 +183,9 @@ def test_argument_beats_use_and_use_beats_the_variable(monkeypatch):
 
 def test_named_backend_that_cannot_run_a_repeated_call_raises(monkeypatch):
     q, k, v, _ = inputs()
-    spec = Spec(mask=masks.chunks(2), softcap=1.0)
+    spec = Spec(mask=masks.chunks(2), softcap=1.0, out_dtype="float16")
     attnhub.attention(spec, q, k, v)
-    with pytest.raises(UnsupportedError, match=r"'native'.*any_mask.*softcap"), attnhub.use("native"):
+    with pytest.raises(UnsupportedError, match=r"'native'.*out_dtype.*softcap"), attnhub.use("native"):
         attnhub.attention(spec, q, k, v)
     attnhub.attention(spec, q, k, v)
     monkeypatch.setenv("ATTNHUB_BACKEND", "native")

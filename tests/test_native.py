@@ -30,10 +30,9 @@ def test_native_is_chosen_where_it_applies():
 
 
 @pytest.mark.parametrize("scale", [0.0, -1.0])
-def test_causal_with_a_nonpositive_scale_is_refused(scale):
-    x = torch.ones(1, 8, 2, 4)
-    with pytest.raises(attnhub.UnsupportedError):
-        attnhub.attention(CAUSAL.replace(scale=scale), x, x, x, backend="native")
+def test_causal_with_a_nonpositive_scale_hides_keys(scale):
+    q, v = torch.ones(1, 3, 1, 1), torch.arange(3.0).reshape(1, 3, 1, 1)
+    assert attnhub.attention(CAUSAL.replace(scale=scale), q, q, v, backend="native").flatten().tolist() == [0, 0.5, 1]
 
 
 def test_a_decoding_steps_causal_mask_hides_nothing():

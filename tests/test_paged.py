@@ -253,7 +253,7 @@ def test_under_autocast_q_follows_the_pool_which_is_never_cast_or_copied(install
 def test_explain_reads_the_cache_and_says_why_there_is_no_backward_pass():
     report = attnhub.explain(*call_of(arrays()))
     assert (report.problem.sk, report.problem.pages.size, report.problem.pages.total) == (12, 3, 11)
-    assert "does not support paged" in str(report.rejected["native"])
+    assert "does not support scales" in str(report.rejected["native"])
     assert report.backward is None
     assert "no gradients through Paged" in str(report)
 

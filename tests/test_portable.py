@@ -143,7 +143,7 @@ def test_a_bias_is_sliced_and_its_gradient_is_never_expanded():
 
     spec = Spec(bias=torch.zeros(1, 2, 256, 256, requires_grad=True))
     with Gathers() as watch:
-        attnhub.attention(spec, *inputs(spec, 256, b=16)).sum().backward()
+        attnhub.attention(spec, *inputs(spec, 256, b=16), backend="portable").sum().backward()
     assert watch.gathered == 0 and 0 < watch.largest <= 2**19
 
 

@@ -63,4 +63,13 @@ class Host:
     def _load(self, slot: int, *indices: Any) -> Any:
         dtype = self._problem.arrays[slot].dtype
         held = {"bool": np.bool_, "int": np.int64 if dtype == "int64" else np.int32, "float": self._floats}
-        return np.asarray(self._read(slot))[indices].astype(held[dtype_kind(dtype)])
+        return _gather(np.asarray(self._read(slot)), indices).astype(held[dtype_kind(dtype)], copy=False)
+
+
+def _gather(x: Any, indices: tuple[Any, ...]) -> Any:
+    """x[indices]. Where the last is a range along an axis of its own, whole rows are copied, which is far quicker."""
+    if len(indices) > 1 and (last := indices[-1]).ndim == 1 and len(last) > 1:
+        leading = indices[:-1]
+        if all(index.shape[-1:] in ((), (1,)) for index in leading) and (last[1:] - last[:-1] == 1).all():
+            return x[(*(index.reshape(index.shape[:-1]) for index in leading), slice(last[0], last[-1] + 1))]
+    return x[indices]

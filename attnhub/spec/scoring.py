@@ -41,10 +41,13 @@ def lower_score(score: Score | None, bias: Slot | None, data: Data, at: Position
             result = bind("the custom score", graph, inputs, data, at)
     if bias is not None:
         added = data.per_pair("bias", bias, FLOAT_DTYPES)
-        # Models write a mask as the dtype's minimum, or as a large negative number.
-        hides = -65504.0 if data.arrays[bias.position].dtype == "float16" else -1e8
-        result = expr.where(added <= hides, expr.HIDDEN, result + added)
+        result = expr.where(added <= hiding_bias(data.arrays[bias.position].dtype), expr.HIDDEN, result + added)
     return None if score is None and bias is None else expr.within_limit("score", result)
+
+
+def hiding_bias(dtype: str) -> float:
+    """A bias at or below this hides its key. Models write a mask as the dtype's minimum, or as a large negative."""
+    return -65504.0 if dtype == "float16" else -1e8
 
 
 def _distance(p: Expr, r: Expr, tokens: int) -> Expr:

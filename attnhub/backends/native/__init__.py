@@ -15,11 +15,11 @@ _CPU = Capabilities(
     frameworks={"torch"},
     platforms={"cpu"},
     dtypes={"float16", "bfloat16", "float32", "float64"},
-    features={"grouped_heads", "lse", "deterministic"},
+    features={
+        *("packed", "lengths", "paged", "strided_pages", "grouped_heads", "lse", "deterministic"),
+        *("causal", "window", "any_mask", "align_start", "align_end", "offsets", "bias", "nonpositive_scale"),
+    },
 )
-# The kernel scales after it masks, so a scale of 0 or less turns a hidden -inf into NaN or +inf.
-_CPU_CAUSAL = dataclasses.replace(_CPU, features={*_CPU.features, "causal", "align_start"})
-_CPU_UNMASKED = dataclasses.replace(_CPU, features={*_CPU.features, "nonpositive_scale"})
 
 # Batch and heads are axes of the grid. cuDNN refuses one key, and has separate kernels for one query.
 _GRID = range(2**16)
@@ -47,11 +47,13 @@ _CUDNN_BACKWARD = dataclasses.replace(
 class Native(Backend):
     name = "native"
     api_version = 1
-    capabilities = (_CPU_CAUSAL, _CPU_UNMASKED, _CUDNN_FORWARD, _CUDNN_BACKWARD)
+    capabilities = (_CPU, _CUDNN_FORWARD, _CUDNN_BACKWARD)
 
     def candidates(self, problem: Problem) -> Sequence[Candidate]:
         ideal = estimate(problem, efficiency=0.7)
-        return [Candidate(None, ideal if problem.device.platform == "cpu" else _cudnn_estimate(problem, ideal))]
+        return [
+            Candidate(None, (_cpu_estimate if problem.device.platform == "cpu" else _cudnn_estimate)(problem, ideal))
+        ]
 
     def compiles_per_shape(self, problem: Problem, config: Any) -> bool:
         return problem.device.platform == "cuda"  # cuDNN builds a plan for each.
@@ -63,6 +65,11 @@ class Native(Backend):
     def backward(self, problem: Problem, config: Any) -> Backward:
         backward: Backward = _kernels(problem).bind_backward(problem)
         return backward
+
+
+def _cpu_estimate(p: Problem, ideal: float) -> float:
+    """Sequences with lengths of their own each take a call of the kernel."""
+    return ideal + (20 * (p.b - 1) if p.features & {"packed", "lengths"} else 0)
 
 
 def _cudnn_estimate(p: Problem, ideal: float) -> float:

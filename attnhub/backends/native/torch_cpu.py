@@ -11,32 +11,65 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from attnhub.backends.native.torch_pieces import PiecewisePasses
 from attnhub.backends.native.torch_views import turner
 from attnhub.frameworks.torch_private import cpu_flash, cpu_flash_backward
-from attnhub.plugin import Backward, Forward, Gradients, Problem
+from attnhub.plugin import Backward, Forward, Gradients, Problem, hiding_bias
+
+_PLAIN = frozenset({"grouped_heads", "lse", "deterministic"})
 
 
 def bind_forward(problem: Problem) -> Forward:
     causal, scale, turn = "causal" in problem.features, problem.scale, turner(problem)
-    with_lse = "lse" in problem.features
-    working = getattr(torch, problem.lse.dtype if with_lse else problem.dtype)
+    with_lse, in_pieces = "lse" in problem.features, PiecewisePasses(problem).forward
+    dtype = problem.lse.dtype if with_lse else problem.dtype
+    decodes_slowly = problem.sq == 1 and (problem.group > 1 or problem.dtype != problem.lse.dtype)
+    if decodes_slowly or not _fits_whole(problem, dtype):
+        return in_pieces
+    working, slot, copies = getattr(torch, dtype), problem.slots.bias, dtype != problem.dtype
 
     def forward(q: Tensor, k: Tensor, v: Tensor, arrays: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
-        out, lse = cpu_flash(turn(q.to(working)), turn(k.to(working)), turn(v.to(working)), 0.0, causal, scale=scale)
+        bias = None if slot is None else arrays[slot].detach()
+        if bias is not None and _hides(problem, bias):
+            return in_pieces(q, k, v, arrays)
+        wide = (q.to(working), k.to(working), v.to(working)) if copies else (q, k, v)
+        out, lse = cpu_flash(turn(wide[0]), turn(wide[1]), turn(wide[2]), 0.0, causal, attn_mask=bias, scale=scale)
         # out comes in the order of q's strides, and lse with heads innermost.
-        return turn(out).to(q.dtype).contiguous(), lse.contiguous() if with_lse else None
+        return turn(out.to(q.dtype) if copies else out).contiguous(), lse.contiguous() if with_lse else None
 
     return forward
 
 
 def bind_backward(problem: Problem) -> Backward:
     causal, scale, turn = "causal" in problem.features, problem.scale, turner(problem)
+    slot, in_pieces = problem.slots.bias, PiecewisePasses(problem).backward
+    if not _fits_whole(problem, problem.lse.dtype):
+        return in_pieces
 
     def backward(
         q: Tensor, k: Tensor, v: Tensor, arrays: Sequence[Tensor], out: Tensor, lse: Tensor, dout: Tensor, dlse: object
     ) -> Gradients:
+        bias = None if slot is None else arrays[slot]
+        if bias is not None and _hides(problem, bias):
+            return in_pieces(q, k, v, arrays, out, lse, dout, dlse)
         inputs = (turn(x.to(lse.dtype)) for x in (dout, q, k, v, out))
-        dq, dk, dv = (turn(x).to(q.dtype) for x in cpu_flash_backward(*inputs, lse, 0.0, causal, scale=scale))
+        gradients = cpu_flash_backward(*inputs, lse, 0.0, causal, attn_mask=bias, scale=scale)
+        dq, dk, dv = (turn(x).to(q.dtype) for x in gradients)
         return Gradients(dq, dk, dv)
 
     return backward
+
+
+def _fits_whole(problem: Problem, dtype: str) -> bool:
+    """Whether the kernel, working in this dtype, takes the call as it is."""
+    if problem.slots.bias is None:
+        return problem.features <= _PLAIN | {"causal", "align_start"}
+    bias = problem.arrays[problem.slots.bias]
+    in_place = len(problem.batch) == 1 and bias.dtype in (dtype, problem.lse.dtype) and bias.strides[-1] == 1
+    return in_place and problem.features <= _PLAIN | {"bias"}
+
+
+def _hides(problem: Problem, bias: Tensor) -> bool:
+    """Or holds NaN."""
+    assert problem.slots.bias is not None
+    return not bias.amin().item() > hiding_bias(problem.arrays[problem.slots.bias].dtype)

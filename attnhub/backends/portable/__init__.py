@@ -31,7 +31,11 @@ class Portable(Backend):
     )
 
     def candidates(self, problem: Problem) -> Sequence[Candidate]:
-        return [Candidate(None, estimate(problem, efficiency=0.3 if problem.device.platform == "cpu" else 0.02))]
+        if problem.device.platform != "cpu":
+            return [Candidate(None, estimate(problem, efficiency=0.02))]
+        # However short packed sequences are, each query meets a whole tile of keys.
+        tiles = problem.sq * (1 + problem.hq * problem.d / 64) if problem.layout == "packed" else 0
+        return [Candidate(None, estimate(problem, efficiency=0.3) + tiles)]
 
     def forward(self, problem: Problem, config: Any) -> Forward:
         return (PagedPass if problem.pages else Passes)(problem, _ops(problem)).forward
