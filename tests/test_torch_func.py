@@ -6,8 +6,8 @@ from dispatch_toys import Toy, install  # noqa: F401
 from torch.func import grad, jacfwd, jacrev, vmap
 
 import attnhub
-from attnhub import Dense, Dropout, Packed, Spec, SpecError, UnsupportedError, masks, scores
-from attnhub.frameworks import torch_private
+from attnhub import Dense, Dropout, Packed, Paged, Spec, SpecError, UnsupportedError, masks, scores
+from attnhub.frameworks import torch_eager, torch_private
 
 CAUSAL = Spec(mask=masks.causal())
 
@@ -38,8 +38,12 @@ SPECS = {  # each from an array, of which there are three
     "lengths": (lambda x: Spec(layout=Dense(lengths=x), sinks=SINKS), torch.tensor([[5, 2], [1, 4], [3, 3]])),
     "dropout": (lambda x: Spec(dropout=Dropout(0.3, x)), torch.arange(3)),
     "packed": (
-        lambda x: Spec(layout=Packed(x), mask=masks.causal()),
-        torch.tensor([[0, 4, 10], [0, 1, 9], [0, 0, 10]]),
+        lambda x: Spec(layout=Packed(x), mask=masks.causal(), sinks=SINKS),
+        torch.tensor([[0, 4, 10], [2, 3, 9], [0, 0, 10]]),
+    ),
+    "packed with sinks": (
+        lambda x: Spec(layout=Packed(torch.tensor([1, 4, 9]), lengths=torch.tensor([2, 5])), sinks=x),
+        normal(3, 4),
     ),
 }
 
@@ -50,7 +54,7 @@ def test_vmap_with_gradients_inside_and_outside(name, places):
     build, arrays = SPECS[name]
 
     def attend(q, k, x):
-        q, k = (q.flatten(0, 1), k.flatten(0, 1)) if name == "packed" else (q, k)
+        q, k = (q.flatten(0, 1), k.flatten(0, 1)) if "packed" in name else (q, k)
         return attnhub.attention(build(x), q, k, k.cos(), return_lse=True)
 
     def loss(function):
@@ -94,6 +98,21 @@ def test_nested_vmaps_are_one_launch(install):  # noqa: F811
     assert shapes == [(6, 5, 1, 8)]
 
 
+@pytest.mark.parametrize("pools", [None, 0])
+@pytest.mark.parametrize("offsets", [None, torch.tensor([0, 1, 4])])
+def test_vmap_over_pages_is_one_call_that_copies_no_shared_pool(pools, offsets, monkeypatch):
+    def attend(q, k, table, sinks):
+        spec = Spec(layout=Paged(table, torch.tensor([3, 4]), offsets), mask=masks.causal(), sinks=sinks)
+        return attnhub.attention(spec, q if offsets is None else q.flatten(0, 1), k, k, return_lse=True)
+
+    k, tables = normal(3, 5, 2, 2, 8), torch.arange(12).view(3, 2, 2) % 5
+    arguments, places = (normal(3, 2, 2, 4, 8), k if pools == 0 else k[0], tables, normal(3, 4)), (0, pools, 0, 0)
+    wanted, forward, seen = looped(attend, places)(*arguments), torch_eager.forward, []
+    monkeypatch.setattr(torch_eager, "forward", lambda *call: seen.append(call[2].data_ptr()) or forward(*call))
+    torch.testing.assert_close(vmap(attend, places)(*arguments), wanted)
+    assert seen == [k.data_ptr()]
+
+
 def test_jacobian_empty_map_and_drawn_seeds():
     x = normal(1, 3, 1, 4)
 
@@ -118,6 +137,9 @@ def test_other_derivatives_raise(transform, message):
 def test_wrong_calls_are_named_in_one_examples_terms():
     with pytest.raises(SpecError, match=r"sinks has shape \[3\]"):
         vmap(lambda x, sinks: attnhub.attention(Spec(sinks=sinks), x, x, x))(normal(5, 1, 2, 2, 8), normal(5, 3))
+    with pytest.raises(SpecError, match=r"cu_seqlens\[2\] is 1\. .* \[0, 4\]"):
+        offsets = torch.tensor([[0, 2, 4], [0, 2, 1]])
+        vmap(lambda x, offsets: attnhub.attention(Spec(layout=Packed(offsets)), x, x, x))(normal(2, 4, 1, 8), offsets)
 
 
 def test_private_transforming_and_below_autograd():

@@ -26,3 +26,13 @@ def namespace_of(**arrays: Array) -> Any:
 
 def cast(x: Array, dtype: Any) -> Array:
     return x.astype(dtype) if hasattr(x, "astype") else x.to(dtype)
+
+
+def arange(size: int, like: Array) -> Array:
+    """In 32 bits, on the device of `like`."""
+    xp = namespace_of(like=like)
+    return xp.arange(size, dtype=xp.int32, device=None if hasattr(like, "astype") else like.device)
+
+
+def cummax(x: Array, axis: int) -> Array:
+    return sys.modules["jax"].lax.cummax(x, axis) if hasattr(x, "astype") else x.cummax(axis).values

@@ -12,7 +12,7 @@ from attnhub.frameworks.batch import Batch
 from attnhub.frameworks.torch_arrays import Signature, check_tensors, device_of, signature, tf32
 from attnhub.frameworks.torch_private import deterministic
 from attnhub.spec.check import Context, check
-from attnhub.spec.folding import fold
+from attnhub.spec.folding import Copies, fold
 from attnhub.spec.layouts import is_paged
 from attnhub.spec.problem import ArrayInfo, Problem
 from attnhub.spec.record import rebuild
@@ -28,8 +28,7 @@ class Origin(NamedTuple):
 
     shapes: tuple[Shape, ...]  # of q, k, v and the spec's arrays
     parts: tuple[tuple[str, int], ...]  # for `Factors.shard`, or empty
-    axes: Shape = ()  # for `fold`, or empty
-    leading: tuple[Shape, ...] = ()
+    copies: Key | None = None  # the fields of a `Copies`
 
 
 def derive(spec: Key, origin: Origin, dtypes: Sequence[str], context: Context) -> Problem:
@@ -37,7 +36,7 @@ def derive(spec: Key, origin: Origin, dtypes: Sequence[str], context: Context) -
     problem = check(rebuild(spec, arrays), q, k, v, arrays, context)
     if origin.parts:
         problem = Factors(problem).shard(dict(origin.parts))
-    return fold(problem, origin.axes, origin.leading) if origin.axes else problem
+    return fold(problem, Copies(*origin.copies)) if origin.copies else problem
 
 
 def key_of(

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +13,16 @@ from torch import Tensor
 from attnhub.dispatch.naming import from_variable
 from attnhub.frameworks import torch_eager, torch_private
 from attnhub.frameworks.batch import Batch
+from attnhub.frameworks.folded import Folded
 from attnhub.frameworks.torch_arrays import without_autocast
 from attnhub.frameworks.torch_key import Key, Origin, derive
 from attnhub.spec.arguments import dtype_name
 from attnhub.spec.check import Context
+from attnhub.spec.expr import FALSE
 from attnhub.spec.problem import Device, Problem
 from attnhub.spec.record import rebuild
+from attnhub.spec.sequences import check_contents
+from attnhub.spec.spec import Spec
 from attnhub.spec.text import from_text
 
 
@@ -31,6 +34,13 @@ class Site(NamedTuple):
     floats: Sequence[float]
     backend: str | None
     depth: int
+
+
+class _Call(NamedTuple):
+    spec: Spec
+    qkv: Sequence[Tensor]
+    batch: Batch
+    origin: Origin | None
 
 
 _read = functools.lru_cache(maxsize=1024)(from_text)
@@ -50,67 +60,62 @@ def example(site: Site, inputs: Sequence[Tensor]) -> Problem:
 
 
 def forward(site: Site, inputs: Sequence[Tensor], lse: bool) -> list[Tensor]:
-    def run(spec: Any, tensors: Sequence[Tensor], batch: Batch, origin: Origin | None) -> list[Tensor]:
-        q, k, v = tensors
-        return [*torch_eager.forward(spec, q, k, v, lse, site.backend or from_variable(), batch, origin)][: 1 + lse]
+    def run(call: _Call, with_lse: bool) -> list[Tensor]:
+        spec, (q, k, v), batch, origin = call
+        name = site.backend or from_variable()
+        return [*torch_eager.forward(spec, q, k, v, with_lse, name, batch, origin)][: 1 + with_lse]
 
-    return _unwrapped(run, site, inputs, (), None)
+    def unwrapped() -> list[Tensor]:
+        call, folded = _as_one(site, inputs)
+        if folded is None:
+            return run(call, lse)
+        return folded.results(*run(call, lse or folded.sinks is not None))[: 1 + lse]
+
+    return [x.contiguous() for x in without_autocast(inputs[0], unwrapped)]
 
 
 def backward(site: Site, inputs: Sequence[Tensor], residuals: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
     """The gradients of q, k, v and the wanted arrays."""
 
-    def run(spec: Any, tensors: Sequence[Any], batch: Batch, origin: Origin | None) -> list[Any]:
-        found = torch_eager.backward(
-            spec, [*tensors, None][:7], tuple(wanted), site.backend or from_variable(), batch, origin
-        )
-        return [*itertools.compress(found, (True, True, True, *wanted))]
+    def run(call: _Call, given: Sequence[Tensor], asked: Sequence[bool]) -> list[Any]:
+        spec, qkv, batch, origin = call
+        tensors, name = [*qkv, *given, None][:7], site.backend or from_variable()
+        return torch_eager.backward(spec, tensors, tuple(asked), name, batch, origin)
 
-    return _unwrapped(run, site, inputs, residuals, [*itertools.compress(inputs, (True, True, True, *wanted))])
+    def unwrapped() -> list[Any]:
+        call, folded = _as_one(site, inputs)
+        if folded is None:
+            return run(call, residuals, wanted)
+        sinks = None if folded.sinks is None else example(site, inputs).slots.sinks
+        asked = [wants and slot != sinks for slot, wants in enumerate(wanted)]
+        found = run(call, folded.residuals(residuals), asked)
+        if sinks is not None and wanted[sinks]:
+            found[3 + sinks] = folded.sink_gradients(*residuals)
+        return found
+
+    pairs = itertools.compress(
+        zip(without_autocast(inputs[0], unwrapped), inputs, strict=False), (True, True, True, *wanted)
+    )
+    return [gradient.reshape(x.shape).contiguous() for gradient, x in pairs]
 
 
-def _unwrapped(
-    run: Callable[..., list[Tensor]],
-    site: Site,
-    inputs: Sequence[Tensor],
-    residuals: Sequence[Tensor],
-    learned: Sequence[Tensor] | None,
-) -> list[Tensor]:
+def _as_one(site: Site, inputs: Sequence[Tensor]) -> tuple[_Call, Folded | None]:
     spec, batch, shard = _read(site.text, tuple(site.integers), tuple(site.floats))
-    origin = shard and Origin(*shard)
     if not site.depth:
-        results = without_autocast(inputs[0], run, rebuild(spec, inputs[3:]), [*inputs[:3], *residuals], batch, origin)
-        return [x.contiguous() for x in results]
-
-    p, depth, axes = example(site, inputs), site.depth, tuple(inputs[0].shape[: site.depth])
-    leading = tuple(tuple(x.shape[:depth]) for x in inputs[3:])
-    if p.layout == "packed" or p.pages or (p.slots.sinks is not None and math.prod(leading[p.slots.sinks]) > 1):
-        # Kernels take one set of sinks, and packed or paged copies would need their offsets or tables rewritten.
-        each = [
-            _unwrapped(
-                run,
-                site._replace(depth=depth - 1),
-                _copy(inputs, n),
-                _copy(residuals, n),
-                learned and _copy(learned, n),
-            )
-            for n in range(axes[0])
-        ]
-        results = [torch.stack(copies) for copies in zip(*each, strict=True)]
-        return results if learned is None else [x.sum_to_size(y.shape) for x, y in zip(results, learned, strict=True)]
-
-    origin = (origin or Origin(tuple(tuple(x.shape[depth:]) for x in inputs), ()))._replace(axes=axes, leading=leading)
-    whole = _problem(spec, batch, tuple(x.dtype for x in inputs), origin)
-    arrays = [
-        (x.expand(*axes, -1) if slot in (p.slots.lengths, p.slots.kv_lengths) else x).reshape(info.shape)
-        for slot, (x, info) in enumerate(zip(inputs[3:], whole.arrays, strict=True))
-    ]
-    flat = [x.flatten(0, depth) for x in (*inputs[:3], *residuals)]
-    results = without_autocast(inputs[0], run, rebuild(spec, arrays), flat, batch, origin)
-    shapes = [x.shape for x in learned] if learned else [(*axes, *x.shape) for x in (p.out, p.lse)]
-    return [x.reshape(shape).contiguous() for x, shape in zip(results, shapes, strict=False)]
+        return _Call(rebuild(spec, inputs[3:]), inputs[:3], batch, shard and Origin(*shard)), None
+    p, (q, k, v, *arrays), dtypes = example(site, inputs), inputs, tuple(x.dtype for x in inputs)
+    if q.is_cpu and p.sequences.faulty is not FALSE:
+        _check_each(p, q.shape[: site.depth], arrays)
+    for axis in range(site.depth if p.pages else 0):
+        if k.stride(axis) == v.stride(axis) == 0:  # The examples share the pools, which must not be copied.
+            k, v = k.narrow(axis, 0, 1), v.narrow(axis, 0, 1)
+    shapes, parts = shard or (tuple(tuple(x.shape[site.depth :]) for x in inputs), ())
+    folded = Folded(p, [q, k, v, *arrays], lambda copies: _problem(spec, batch, dtypes, Origin(shapes, parts, copies)))
+    return _Call(rebuild(spec, folded.arrays), folded.qkv, batch, Origin(shapes, parts, folded.copies)), folded
 
 
-def _copy(tensors: Sequence[Tensor], n: int) -> list[Tensor]:
-    """An axis of size 1 is one that all copies share."""
-    return [x[min(n, len(x) - 1)] for x in tensors]
+def _check_each(p: Problem, axes: Sequence[int], arrays: Sequence[Tensor]) -> None:
+    """So that an error speaks of one example's offsets and pages, not of the folded ones."""
+    spread = [x.expand(*axes, *info.shape) for x, info in zip(arrays, p.arrays, strict=True)]
+    for place in itertools.product(*map(range, axes)):
+        check_contents(p, lambda slot, place=place: spread[slot][place].tolist())  # type: ignore[misc]

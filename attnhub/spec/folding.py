@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from attnhub.spec import expr
+from attnhub.spec.arguments import FP8
 from attnhub.spec.derived import Derivation, Shape
 from attnhub.spec.expr import Expr
 from attnhub.spec.problem import ArrayInfo, Problem
 
 
-def fold(p: Problem, axes: Shape, leading: Sequence[Shape], pools: int = 1) -> Problem:
-    """The call whose batch holds all the copies along `axes`, or under Packed whose tokens do.
+class Copies(NamedTuple):
+    axes: Shape
+    leading: tuple[Shape, ...]  # each of the spec's arrays' sizes along `axes`, with 1 where copies share it
+    pools: int  # under Paged, the number of k's and of v's
 
-    `leading` has each of the spec's arrays' sizes along `axes`, with 1 where copies share it. An array becomes the new
-    problem's by a reshape, except for these:
 
-    - Dense lengths and page tables are spelled out for every copy. Under Paged, so many `pools` become one.
+def fold(p: Problem, given: Copies) -> Problem:
+    """The call whose batch holds all the copies, or under Packed whose tokens do.
+
+    An array becomes the new problem's by a reshape, except for these:
+
+    - Dense lengths and page tables are spelled out for every copy. Under Paged, the pools become one.
     - Under Packed each copy gains a last, empty sequence, which owns the tokens up to the next copy's first. The
       offsets are new, and each distinct side gets an array of lengths, after all other arrays.
-    - Sinks that differ between copies are left out, since kernels take one set. The caller applies them.
+    - Sinks that differ between copies are left out, since kernels take one set. The caller applies them,
+      so the forward pass gives lse, and an out that has not yet saturated.
     """
+    axes, leading, pools = given
     copies, packed = math.prod(axes), p.layout == "packed"
     each = p.b + packed
     shapes = [_shape(p, slot, sizes) for slot, sizes in enumerate(leading)]
@@ -62,7 +71,11 @@ def fold(p: Problem, axes: Shape, leading: Sequence[Shape], pools: int = 1) -> P
         first = [new.index(at, part.value, n) for n, at in enumerate([*places, *[expr.ZERO] * added][:added])]
         return expr.node("load", part.kind, part.value, *first, *args)
 
-    return new.problem(change, slots)
+    whole = new.problem(change, slots)
+    if slots.sinks == p.slots.sinks or p.which == "backward":
+        return whole
+    out_dtype = "float32" if p.out_dtype == FP8 else p.out_dtype
+    return dataclasses.replace(whole, features=whole.features - {"fp8_out"} | {"lse"}, out_dtype=out_dtype)
 
 
 def _shape(p: Problem, slot: int, leading: Shape) -> Shape:
