@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import attnhub
-from attnhub import Dense, Dropout, Packed, Spec, masks, scores
+from attnhub import Dense, Dropout, Packed, Paged, Spec, masks, scores
+from attnhub.backends.portable import Portable
 from attnhub.backends.portable.passes import Passes
 from attnhub.backends.portable.torch_ops import TorchOps
 from attnhub.plugin import Device
@@ -158,14 +159,21 @@ def test_a_faulty_packed_sequence_spoils_only_itself():
     assert torch.equal(lse.isnan(), wanted[..., 0].T.isnan())
 
 
-def test_an_offset_that_falls_gives_nan_and_no_finite_wrong_row():
-    good = Spec(layout=Packed(torch.tensor([0, 5, 15, 17, 20])))
-    q, k, v = inputs(good, 20)
-    passes = Passes(attnhub.explain(good, q, k, v).problem, TorchOps(Device("cpu")))
-    wanted, _ = passes.forward(q, k, v, good.arrays)
-    out, _ = passes.forward(q, k, v, (torch.tensor([0, 5, 15, 2, 20]),))
+@pytest.mark.parametrize("offsets", [[0, 5, 15, 2, 3, 20], [0, 5, 15, 21, 17, 20], [0, 5, 15, -1, 9, 20]])
+@pytest.mark.parametrize("side", ["both", "keys", "paged"])
+def test_an_offset_that_falls_gives_nan_and_no_finite_wrong_row(side, offsets):
+    good, offsets = torch.tensor([0, 5, 15, 16, 17, 20]), torch.tensor(offsets)
+    pages = Paged(torch.arange(5)[:, None], torch.full((5,), 4), good)
+    spec = Spec(layout={"both": Packed(good), "keys": Packed(good, good.clone()), "paged": pages}[side])
+    q, k, v = inputs(Spec(layout=Packed(good)), 20)
+    k, v = (x.view(5, 4, 1, 4) if side == "paged" else x for x in (k, v))
+    problem = attnhub.explain(spec, q, k, v).problem
+    forward, arrays = Portable().forward(problem, None), list(spec.arrays)
+    wanted, _ = forward(q, k, v, arrays)
+    arrays[problem.slots.cu_seqlens_k if side == "keys" else problem.slots.cu_seqlens] = offsets
+    out, _ = forward(q, k, v, arrays)
     assert out[15:].isnan().all()
-    torch.testing.assert_close(torch.where(out.isnan(), wanted, out), wanted)
+    torch.testing.assert_close(out[:15], wanted[:15])
 
 
 def gradients(q, k, v, ids):

@@ -68,8 +68,11 @@ class JaxOps:
             indices, values = _merge_repeats(indices, values, len(x))
         return x.at[indices].add(values, mode="drop")
 
+    def cummax(self, x: Array) -> Array:
+        return lax.cummax(x)
+
     def count_reached(self, starts: Array, x: Array) -> Array:
-        return jnp.searchsorted(lax.cummax(starts), x, side="right")
+        return jnp.searchsorted(self.cummax(starts), x, side="right")
 
     def pad(self, x: Array, batch: Axis, tokens: Axis) -> Array:
         return jnp.pad(x, ((0, batch.padded - x.shape[0]), (0, 0), (0, tokens.padded - x.shape[2]), (0, 0)))

@@ -78,6 +78,9 @@ class Ops(Protocol):
     def scatter_add(self, x: Array, indices: tuple[Array, ...], values: Array) -> Array:
         """A contiguous x with `values` added at `indices`, which broadcast to them and repeat. May overwrite x."""
 
+    def cummax(self, x: Array) -> Array:
+        """Along the first axis."""
+
     def count_reached(self, starts: Array, x: Array) -> Array:
         """For each of x, how many leading entries of the 1-d `starts` are at most it."""
 

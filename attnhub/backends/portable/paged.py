@@ -14,6 +14,7 @@ from attnhub.backends.common.graphs import rewritten
 from attnhub.backends.portable.operations import operations
 from attnhub.backends.portable.ops import Block, Ops, Reader
 from attnhub.backends.portable.passes import Passes
+from attnhub.backends.portable.visibility import overtaken
 from attnhub.plugin import Array, ArrayInfo, Problem, Sequences, expr, keys_in_use
 
 _PIECE = 128  # queries at most
@@ -66,7 +67,7 @@ class PagedPass:
         b, meanings = ops.arange(p.b).reshape(-1, 1, 1, 1), operations(p, ops, arrays)
         known = dict(zip(Sequences._fields, expr.evaluate(p.sequences, meanings, {"b": b}), strict=True))
         start, stop = expr.evaluate(keys_in_use(p.mask), meanings, known | {"b": b})
-        faulty = known["faulty"]
+        faulty = known["faulty"] | overtaken(ops, known["q_start"]) if self._packed else known["faulty"]
         if p.sk:
             first, table = ops.arange(table.shape[1]) * pages.size, table[:, None, None]
             used = ops.maximum(first, start) < ops.minimum(first + pages.size, stop)

@@ -80,8 +80,11 @@ class TorchOps:
             x.view(-1).index_add_(0, places, values.reshape(-1))
         return x
 
+    def cummax(self, x: Tensor) -> Tensor:
+        return x.cummax(0).values
+
     def count_reached(self, starts: Tensor, x: Tensor) -> Tensor:
-        return torch.searchsorted(starts.cummax(0).values, x, right=True, out_int32=True)
+        return torch.searchsorted(self.cummax(starts), x, right=True, out_int32=True)
 
     def pad(self, x: Tensor, batch: Axis, tokens: Axis) -> Tensor:
         return x

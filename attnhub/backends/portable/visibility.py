@@ -29,6 +29,9 @@ class Visibility:
         b = ops.arange(problem.b if problem.layout == "packed" else tiling.batch.padded).reshape(-1, 1, 1, 1)
         bounds = self.evaluate(problem.sequences, {"b": b})
         sequences = dict(zip(problem.sequences._fields, bounds, strict=True)) | {"b": b}
+        if problem.layout == "packed":
+            for side in ("q_start", "kv_start"):
+                sequences["faulty"] = sequences["faulty"] | overtaken(ops, sequences[side])
         self.queries = self._locate(sequences, tiling.queries, "i", "q")
         if problem.sk:
             self.keys = self._locate(sequences, tiling.keys, "j", "kv")
@@ -50,3 +53,11 @@ class Visibility:
         if side == "q" and problem.layout == "packed":
             faulty = sequences["faulty"] & self.evaluate([problem.sequences.owns], sequences | {"i": at})[0]
         return Tokens(place, sequences | {index: at, "h": ops.arange(problem.hq).reshape(1, -1, 1, 1)}, valid, faulty)
+
+
+def overtaken(ops: Ops, starts: Array) -> Array:
+    """Whether each sequence starts before some earlier one, which then has its tokens.
+
+    `Sequences.faulty` compares only neighbours, so it passes the later sequences of a fall.
+    """
+    return starts < ops.cummax(starts)
