@@ -210,8 +210,8 @@ def test_jax_lowers_for_tpu():
 
 
 def test_vmap_over_mask_arrays_equals_a_loop():
-    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 200, 1, 4), np.float32)
-    ids = np.arange(200, dtype=np.int32) // np.array([[70], [200]], np.int32)
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 300, 1, 4), np.float32)
+    ids = np.arange(300, dtype=np.int32) // np.array([[70], [300]], np.int32)
     mapped = jax.vmap(gradients, (None, None, None, 0))(jnp.asarray(q), k, v, ids)
     for n, row in enumerate(ids):
         spec, leaves = Spec(mask=masks.causal() & masks.segments(torch.tensor(row))), torch.tensor(np.stack((q, k, v)))

@@ -14,8 +14,8 @@ from attnhub.backends.portable.jax_ops import JaxOps
 from attnhub.backends.portable.torch_ops import TorchOps
 from attnhub.plugin import Device
 
-B, H, S = 4, 2, 150  # two tiles, of which the second reaches past the end in JAX
-LENGTHS = np.array([150, 0, 97, 140], np.int32)
+B, H, S = 4, 2, 270  # three tiles, of which the last reaches past the end in JAX
+LENGTHS = np.array([270, 0, 97, 260], np.int32)
 b, h, i, j = (torch.arange(size).reshape(-1, *[1] * (3 - axis)) for axis, size in enumerate((B, H, S, S)))
 VISIBLE = (j <= i) & (i < torch.tensor(LENGTHS)[b])
 
@@ -31,7 +31,7 @@ SCORES = {
     "several": (
         several,
         lambda *x: several(*x[:3], i, torch.minimum(i, j), *x[5:]),
-        [(S, 2, S + 3), (10, H), (), (3,)],
+        [(S, 2, S + 3), (S // 16 + 1, H), (), (3,)],
     ),
     "without_s": (lambda s, b, h, i, j, x: x[b, h, i, j], lambda s, b, h, i, j, x: x + 0 * s, [(B, H, S, S)]),
     "matrices": (lambda s, b, h, i, j, x: s + x[b // 2, i, j], None, [(2, S, S)]),

@@ -20,7 +20,10 @@ class Blocks:
     ) -> None:
         self._problem, self._ops, self._tiling = problem, ops, tiling
         self.seen = Visibility(problem, ops, tiling, arrays)
-        self._schedule = schedule or (Schedule(self.seen) if problem.sk else None)
+        overhangs = ops.fixed_shapes and tiling.keys.padded > problem.sk
+        self._all_full = problem.mask is None and problem.sequences.faulty is expr.FALSE and not overhangs
+        sorts = problem.sk and not self._all_full and tiling.queries.tiles * tiling.keys.tiles > 1
+        self._schedule = (schedule or Schedule(self.seen)) if sorts else None
         if problem.sk:
             self._rest = Entries(self.seen, [] if self.seen.rest is None else [self.seen.rest])
             self._dropout = Entries(self.seen, [] if problem.dropout is None else [problem.dropout.keep])
@@ -43,7 +46,7 @@ class Blocks:
     ) -> State:
         """Folds `step(columns, k, v, keep, state)` over the keys in the rows' sight. keep is None if they see all."""
         ops, problem, keys = self._ops, self._problem, self._tiling.keys
-        if self._schedule is None:
+        if not problem.sk:
             return state
 
         def visit(span: Span, state: State, keep: Array | None = None) -> State:
@@ -68,6 +71,8 @@ class Blocks:
             shown = ops.amax(keep, 0, 1, 2).reshape(-1)[ops.arange(parts.padded).clip(0, span.size - 1)]
             return ops.loop(parts, visit_part, state, ops.amax(shown.reshape(parts.tiles, -1), 1).reshape(-1))
 
+        if self._schedule is None:
+            return ops.loop(keys, visit if self._all_full else visit_masked, state)
         full, partial = self._schedule.sort(rows)
         return ops.loop(keys, visit_masked, ops.loop(keys, visit, state, full), partial)
 

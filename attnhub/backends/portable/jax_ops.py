@@ -93,6 +93,8 @@ class JaxOps:
         return self.write(x, block, tile + _shift(value, overhangs, -1))
 
     def loop(self, axis: Axis, step: Callable[[Span, State], State], state: State, only: Array | None = None) -> State:
+        if only is None and axis.tiles == 1:  # XLA then sees that the slices are whole arrays.
+            return step(Span(0, axis.tile), state)
         chosen = None if only is None else jnp.nonzero(only, size=axis.tiles)[0]
 
         def visit(n: Array, state: State) -> State:

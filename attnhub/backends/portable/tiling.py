@@ -20,6 +20,8 @@ class Tiling(NamedTuple):
 def choose_tiling(problem: Problem, fixed_shapes: bool) -> Tiling:
     # A CPU's block of scores should stay in its L2 cache. An accelerator's must outlast the launch of its operations.
     scores, tile_q = (2**19, 128) if problem.device.platform == "cpu" else (2**24, 512)
+    if fixed_shapes and max(problem.sq, problem.sk) <= 2 * tile_q and problem.device.platform == "cpu":
+        tile_q *= 2  # One tile needs no padding and no loop.
     queries = _even(problem.sq, tile_q)
     widest = max(tile_q // 2, min(scores // (problem.hq * queries.tile), 8 * tile_q, problem.sk))
     if fixed_shapes:
