@@ -20,6 +20,36 @@ CALLS = {
     "packed": packed(
         Call(0, 0, hk=2, d=32, dtype="bfloat16", values=SHARP), (30, 1, 200, 7, 129), (9, 70, 0, 300, 64), spare=5
     ),
+    "few_queries": ragged(
+        Call(0, 0, hk=2, group=3, d=56, mask=mask("window", 140, 9), align="end", sinks=sinks(6), loss="both"), 150, 420
+    ).but(sq=150, sk=420),
+    "one_image": Call(201, 197, b=3, hk=2, d=72, dtype="bfloat16", values=SHARP),
+    "short_sequences": packed(
+        Call(0, 0, hk=2, group=2, sinks=sinks(4), loss="both"), (5, 0, 31, 700, 1, 128, 17, *[9] * 40, 260), spare=11
+    ),
+    "short_sequences_with_gaps": packed(Call(0, 0, d=40, mask=CAUSAL), (300, 40, 0, *[20] * 30), spare=3).but(
+        lengths=(270, 0, 0, *[20, 7] * 15)
+    ),
+    "bias_in_tiles": Call(
+        210,
+        328,
+        b=2,
+        hk=2,
+        group=2,
+        d=32,
+        bias=Noise((2, 4, 210, 328), "float16", fills=(-65504.0,), patch=30),
+        frozen=True,
+    ),
+    "bias_under_a_window": Call(
+        300,
+        304,
+        group=4,
+        d=128,
+        mask=mask("window", 101, 0),
+        align="end",
+        bias=Noise((300, 304), "bfloat16"),
+        frozen=True,
+    ),
     "wide_heads": Call(200, 340, d=256, d_v=248, mask=CAUSAL, align="end", softcap=4.0, values=SHARP),
     "unequal_heads": Call(260, 260, d=192, d_v=128, dtype="bfloat16", mask=CAUSAL),
     "documents": Call(

@@ -47,7 +47,7 @@ def programs(forward):
 
 @pytest.mark.parametrize(
     "call",
-    [{"d": 32, "s": 49}, {"s": 100}, {"d": 128}, {"d": 192, "d_v": 128}, {"d": 256}, {"d": 128, "dtype": FP8}],
+    [{"d": 32, "s": 49}, {"s": 200}, {"d": 128}, {"d": 192, "d_v": 128}, {"d": 256}, {"d": 128, "dtype": FP8}],
     ids=str,
 )
 def test_no_candidate_waits_for_each_matmul(call, tmp_path):

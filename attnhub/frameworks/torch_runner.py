@@ -54,8 +54,8 @@ def runner(
             taken = body.call(Call(destination.take, [tuple(buffer.shape), getattr(torch, buffer.dtype)]))
             lines[-1] = f"if destination.tensor is None or ({tensors[buffer]} := {taken}) is None: {lines[-1]}"
     if temporaries:
-        lines.append(f"scratch = {body.call(_allocation(Buffer((size,), 'uint8'), device))}")
-        lines.append("start = scratch.data_ptr()")
+        scratch = body.call(_allocation(Buffer((size,), "uint8"), device))
+        lines.append(f"start = (scratch := {scratch}).data_ptr() if {body.text(size)} else 0")
     addresses = {buffer: f"{tensor}.data_ptr()" for buffer, tensor in tensors.items() if buffer in named}
     addresses |= {buffer: f"start + {body.text(offset)}" for buffer, offset in zip(temporaries, offsets, strict=True)}
     stream = Call(int if device.platform == "cpu" else torch_private.current_stream, [device.ordinal])

@@ -37,9 +37,9 @@ class Cute(Backend):
     def version(self) -> str:  # type: ignore[override]
         """With the DSL's, whose distribution is not named as its module is."""
         try:
-            return f"1+{importlib.metadata.version('nvidia-cutlass-dsl')}"
+            return f"2+{importlib.metadata.version('nvidia-cutlass-dsl')}"
         except importlib.metadata.PackageNotFoundError:
-            return "1"
+            return "2"
 
     def candidates(self, problem: Problem) -> Sequence[Candidate]:
         from attnhub.backends.cute import configs

@@ -40,6 +40,8 @@ class Order(NamedTuple):
     together: Any
     share: Any  # of the other side's tokens, for each split
     alignment: Any  # a walk starts on a multiple of so many tokens
+    rotates: Any  # 1 if a walk starts where neighbouring tiles' do, so that they read their common rows together
+    dealt: Any  # 1 if the blocks take the items in turn, and need no tickets
 
 
 class Roster(NamedTuple):
@@ -82,6 +84,7 @@ class Maps(NamedTuple):
     own: tuple[Any, ...]
     walked: tuple[Any, ...]
     stats: Any
+    bias: Any
     results: tuple[Any, ...]  # Tokens, where they are stored directly
 
 
@@ -93,6 +96,13 @@ class Residuals(NamedTuple):
     lse: Tokens
     dlse: Tokens | None
     stats: Any
+
+
+class Scratch(NamedTuple):
+    """Where chained blocks keep the dq of unfinished steps: `[blocks, steps, the floats of a step]`."""
+
+    address: Any
+    steps: Any
 
 
 class Planes(NamedTuple):

@@ -9,68 +9,62 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from attnhub.backends.common.graphs import reads_each_entry
 from attnhub.backends.common.jobs import is_decoding
+from attnhub.backends.cute.blocks import BackwardConfig, Config
 from attnhub.backends.cute.dilation import by_remainder
-from attnhub.backends.cute.schedule import BackwardConfig, microseconds, static_for
-from attnhub.backends.cute.static import Config, Static, panel_for
-from attnhub.plugin import FP8, Candidate, Problem, expr
+from attnhub.backends.cute.estimate import microseconds
+from attnhub.backends.cute.schedule import static_for
+from attnhub.backends.cute.static import Static, panel_for
+from attnhub.plugin import FP8, Candidate, Problem
 
 SHARED_BYTES = 228 * 1024  # of a multiprocessor. The driver takes 1 KB for each block.
+_MOST_CHAINED_ROWS = 512  # With 1024, the blocks' unfinished dq no longer stays in L2.
 
-
-def _config(
-    rows: int,
-    step: int,
-    own_stages: int,
-    stages: int,
-    *,
-    resident: int = 1,
-    producer: int = 40,
-    jobs: int = 0,
-    **flags: bool,
-) -> Config:
-    groups = 2 if flags.get("paired") else rows // 64
-    return Config(groups, step, stages, own_stages, resident, producer, jobs=jobs, **{"turns": False} | flags)
-
-
-_C = _config
+_C = Config
+_N = functools.partial(Config, serial=True)
 _FORWARD = (
     [
-        _C(128, 128, 3, 4, turns=True),
+        _N(128, 128, 3, 4),
         _C(128, 128, 2, 3, turns=True),
         _C(128, 128, 2, 2, turns=True),
         _C(128, 96, 2, 2, turns=True),
         _C(128, 80, 1, 2, turns=True),  # At d = 256, q takes 64 KB and two stages of k and v take 160.
         _C(128, 64, 1, 2, turns=True),
+        _C(128, 48, 1, 2, turns=True),
     ],
+    [_N(192, step, 2, 3, producer=32, turns=True) for step in (128, 96, 80, 48)],
     # Short walks want a step that covers them with little to spare, and more items in flight.
     [_C(128, 144, 4, 4)],
-    [_C(128, 112, 4, 4)],
     [_C(128, 80, 4, 4), _C(128, 64, 2, 4, turns=True)],
     [_C(64, 112, 3, 2, resident=2)],
+    [_N(64, 96, 2, 2, resident=3, producer=24)],
     [
-        _C(64, 64, 4, 4, resident=3, producer=32),
-        _C(64, 64, 2, 3, resident=3, producer=32),
+        _N(64, 64, 4, 4, resident=3, producer=32),
+        _N(64, 64, 2, 3, resident=3, producer=32),
         _C(64, 64, 2, 2, resident=2),
     ],
 )
+_ONE_STEP, _ONE_TILE = [_N(128, 208, 3, 3)], [_N(256, 64, 2, 3, producer=24)]
 _JOBS = (
     [
-        _C(128, 128, 2, 2, jobs=2, turns=True),
-        _C(128, 96, 1, 2, jobs=2, turns=True),
-        _C(128, 64, 1, 2, jobs=2, turns=True),
+        _C(128, 128, 2, 2, jobs=3, turns=True),
+        _C(128, 96, 1, 2, jobs=3, turns=True),
+        _C(128, 64, 1, 2, jobs=3, turns=True),
     ],
     [_C(64, 64, 2, 2, resident=2, producer=56, jobs=1), _C(64, 32, 2, 2, resident=2, producer=56, jobs=1)],
     [_C(64, 64, 2, 2, resident=2, producer=56, jobs=3)],
 )
-_FP8 = [_C(128, step, 2, 3) for step in (128, 96, 64, 32)]
+_FP8 = (
+    [_N(128, step, 2, 3, turns=True) for step in (128, 96, 64, 32)],
+    [_N(192, 128, 2, 3, producer=32, turns=True)],
+)
 _DQ = [
     _C(128, 128, 2, 4),
     _C(128, 96, 2, 2, turns=True),
     _C(128, 96, 1, 2, turns=True),
     _C(128, 64, 1, 3),
     _C(128, 48, 1, 2),
+    _C(128, 32, 1, 2),
 ]
 _DKV = [
     _C(128, 128, 2, 4),
@@ -79,8 +73,9 @@ _DKV = [
     _C(128, 64, 2, 3),
     _C(128, 48, 1, 4, producer=24, turns=True),
     _C(64, 64, 1, 2, paired=True),
+    _C(64, 48, 1, 2, paired=True),
 ]
-_SMALL = ([_C(64, 112, 2, 2, resident=2)], [_C(64, 64, 2, 2, resident=3, producer=24), _C(64, 64, 2, 3, resident=2)])
+_SMALL = [_C(64, 64, 2, 2, resident=3, producer=24), _C(64, 64, 2, 3, resident=2)]
 _ADDING_DQ = [
     _C(128, 128, 2, 2, producer=24, turns=True),
     _C(128, 80, 1, 2, producer=24, turns=True),
@@ -90,6 +85,12 @@ _WHOLE = (
     [_C(64, 64, 2, 2, resident=3, producer=24, whole=True), _C(64, 64, 2, 2, resident=2, whole=True)],
     [_C(128, 64, 2, 4, whole=True), _C(128, 64, 1, 3, producer=24, whole=True)],
 )
+_H = functools.partial(Config, 128, producer=24)
+_CHAINS = (
+    [_H(80, 2, 3, helpers=(88,)), _H(64, 2, 2, helpers=(88,))],
+    [_H(64, 2, 4, helpers=(80, 56))],
+)
+_PACKED_CHAINS = ([_H(32, 3, 6, helpers=(64, 72))], _CHAINS[1])
 
 
 def candidates(p: Problem) -> list[Candidate]:
@@ -101,8 +102,10 @@ def candidates(p: Problem) -> list[Candidate]:
 
 
 def _forward(p: Problem, broad: bool) -> list[Config]:
-    plain, cut = ([_FP8], [[replace(x, jobs=2) for x in _FP8]]) if p.dtype == FP8 else (_FORWARD, _JOBS)
-    ladders = cut if p.pages else (*plain, *cut) if is_decoding(p) else plain
+    plain, cut = (_FP8, [[replace(x, jobs=3) for x in _FP8[0]]]) if p.dtype == FP8 else (_FORWARD, _JOBS)
+    ladders = [*(cut if p.pages else (*plain, *cut) if is_decoding(p) else plain)]
+    if p.dtype != FP8 and p.layout != "packed" and not p.pages:
+        ladders += [_ONE_STEP] * (144 < p.sk <= 208) + [_ONE_TILE] * (192 < p.sq * p.group <= 512)
     long, *short = (_first(p, broad, ("out",), ladder) for ladder in ladders)
     return [long or ladders[0][-1], *filter(None, short)]
 
@@ -110,11 +113,14 @@ def _forward(p: Problem, broad: bool) -> list[Config]:
 def _backward(p: Problem, broad: bool) -> list[BackwardConfig]:
     first = functools.partial(_first, p, broad)
     found = [BackwardConfig(first(("dq",), _DQ) or _DQ[-1], first(("dk", "dv"), _DKV) or _DKV[-1])]
-    for ladder in _SMALL:
-        if (dq := first(("dq",), ladder)) and (dkv := first(("dk", "dv"), ladder)):
-            found.append(BackwardConfig(dq, dkv))
+    if (dq := first(("dq",), _SMALL)) and (dkv := first(("dk", "dv"), _SMALL)):
+        found.append(BackwardConfig(dq, dkv))
     alone = [] if "deterministic" in p.features else [_ADDING_DQ]
-    alone += [ladder for ladder in _WHOLE if p.layout != "packed" and p.sk <= ladder[0].rows]
+    if p.layout == "packed":  # A long sequence takes each chain that it meets over all of its keys.
+        alone += _PACKED_CHAINS if p.sq == p.sk and p.sq * p.group <= 96 * p.b else ()
+    else:
+        alone += [ladder for ladder in _WHOLE if p.sk <= ladder[0].rows]
+        alone += _CHAINS if p.sk <= 128 or p.sq * p.group <= _MOST_CHAINED_ROWS else ()
     return found + [BackwardConfig(None, x) for ladder in alone if (x := first(("dq", "dk", "dv"), ladder))]
 
 
@@ -129,16 +135,4 @@ def _fits(c: Static) -> bool:
         return False
     if max(c.d_v, config.step) // 2 + 30 > config.registers_at_launch:  # ptxas fits any one matmul into those.
         return False
-    return (c.shared_bytes + 1024) * config.resident <= SHARED_BYTES and _registers(c) <= config.consumer_registers
-
-
-def _registers(c: Static) -> int:
-    """That a consumer needs. With too few, ptxas spills, or waits for each matmul in turn and loses a third or more."""
-    step, graphs = c.config.step, c.graphs
-    sloped = not c.forward and (c.shape == "softcap" or graphs.slope is not expr.ONE)
-    extra = step // 2 * (sloped + (graphs.kept is not None or reads_each_entry(graphs.score)))
-    if c.fp8:
-        return c.d_v + 5 * step // 8 + 24 + extra
-    if c.forward:
-        return c.d_v // 2 + step + 24 + extra
-    return (c.d + c.d_v if graphs.own_keys else max(c.d, c.d_v)) // 2 + step + (32 if graphs.own_keys else 30) + extra
+    return (c.shared_bytes + 1024) * config.resident <= SHARED_BYTES and c.registers <= config.consumer_registers

@@ -49,6 +49,7 @@ class Graphs:
     scales: Scaling | None
     in_use: tuple[Expr, Expr]  # See `keys_in_use`.
     page: Expr | None  # the table's entry of that name
+    bias: Expr | None  # the score's load that comes in tiles
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
@@ -64,6 +65,7 @@ class Graphs:
         sinks: int | None,
         scales: Scaling | None,
         table: int | None,
+        tiled: int | None,
     ) -> Graphs:
         start, stop, rest = query_ranges(mask) if own_keys else key_ranges(mask)
         queries, keys, some, every = tile_intervals(expr.TRUE if rest is None else rest)
@@ -73,7 +75,10 @@ class Graphs:
         masking = (start, stop, rest, own, other, some, every)
         page = None if table is None else expr.node("load", "int", table, expr.b, expr.var("entry"))
         scoring = (score, slope, kept, sink, scales)
-        return Graphs(own_keys, packed, lengths, arrays, sequences, *masking, *scoring, keys_in_use(mask), page)
+        bias = next(
+            (x for x in expr.walk([] if score is None else [score]) if x.op == "load" and x.value == tiled), None
+        )
+        return Graphs(own_keys, packed, lengths, arrays, sequences, *masking, *scoring, keys_in_use(mask), page, bias)
 
     @property
     def own(self) -> str:

@@ -54,6 +54,13 @@ class Operands:
     def given(self, info: ArrayInfo) -> Large:
         return self._large(Buffer(info.shape, info.dtype), in_splits(info))
 
+    def bias(self, slot: int, tile: Tile) -> TensorMap:
+        """Keys stand in for the columns of q."""
+        p, buffer = self.problem, self.arrays[slot]
+        slots, heads, tokens = _in_bytes((0, 0, *p.arrays[slot].strides)[-4:-1], buffer)
+        box = Box(buffer.dtype, (tile.panel, tile.fold, tile.tokens, 1), tile.row_bytes)
+        return TensorMap(buffer, (p.sk, p.hq, p.sq, p.b), (heads, tokens, slots), box)
+
     def _pool(self, info: ArrayInfo) -> Large:
         """A page stands in for the slot."""
         buffer = Buffer(info.shape, info.dtype)

@@ -7,54 +7,14 @@ import math
 from typing import Any
 
 from attnhub.backends.common.factors import Shape
+from attnhub.backends.common.graphs import reads_each_entry
+from attnhub.backends.cute.blocks import Config
 from attnhub.backends.cute.graphs import Graphs
-from attnhub.plugin import (
-    FP8,
-    expr,
-)
+from attnhub.plugin import FP8, expr
 
-GROUP = 128  # threads in a warpgroup
 GRANULE = 32  # tokens that share an entry of the table of extremes
 SURVEYED = 32 * GRANULE  # and tokens that share an entry of its second level
 ROW_BLOCK = 8  # query rows, to a multiple of which the stats and the float32 dq are padded
-
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    groups: int  # consumer warpgroups, which own 64 rows each
-    step: int  # the other side's rows in one step
-    stages: int  # of those
-    own_stages: int
-    resident: int = 1  # blocks on one multiprocessor
-    producer_registers: int = 40
-    turns: bool = True  # the groups take turns at the tensor cores
-    paired: bool = False  # two groups own the same 64 keys, one for dk and one for dv
-    whole: bool = False  # a block owns all of a sequence's keys, so it finds the stats itself and its dq is final
-    broad: bool = False  # panels have 64 columns even if that wastes memory: TMA's time goes by rows, not bytes
-    jobs: int = 0  # for each resident block, into which the device cuts the forward pass; 0 for none
-
-    def __str__(self) -> str:
-        marks = f"x{self.resident}" * (self.resident > 1) + "t" * self.turns + "p" * self.paired + "w" * self.whole
-        marks += "b" * self.broad + f"j{self.jobs}" * (self.jobs > 0)
-        return f"{self.rows}x{self.step}s{self.own_stages}{self.stages}r{self.producer_registers}{marks}"
-
-    @property
-    def rows(self) -> int:
-        return 64 if self.paired else 64 * self.groups
-
-    @property
-    def threads(self) -> int:
-        return GROUP * (self.groups + 1)
-
-    @property
-    def registers_at_launch(self) -> int:
-        return min(65536 // (self.threads * self.resident) // 8 * 8, 248)
-
-    @property
-    def consumer_registers(self) -> int:
-        return min(
-            (self.registers_at_launch * (self.groups + 1) - self.producer_registers) // self.groups // 8 * 8, 248
-        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,6 +85,16 @@ class Static:
         """The block owns keys, and works out their share of dq."""
         return self.graphs.own_keys and "dq" in self.makes
 
+    @property
+    def finds_stats(self) -> bool:
+        """No kernel runs ahead of it."""
+        return self.config.whole or self.config.stats_helper
+
+    @property
+    def adds_dq(self) -> bool:
+        """To a float32 buffer, in no fixed order."""
+        return self.shares_dq and not self.config.finishes_dq
+
     def corner(self, column: Any, head: Any, token: Any, slot: Any) -> list[Any]:
         """A copy's coordinates in one of the large arrays."""
         slots = [slot] if self.period == 1 else [slot & self.period - 1, slot >> self.period.bit_length() - 1]
@@ -154,6 +124,12 @@ class Static:
         return self._tiles(self.config.step, (self.d, self.d_v), queries=self.graphs.own_keys)
 
     @property
+    def bias(self) -> Tile:
+        """A step's, with queries as rows. It follows the first walked tile, if TMA can bring it."""
+        queries, keys = (self.config.rows, self.config.step)[:: -1 if self.graphs.own_keys else 1]
+        return Tile(queries * (self.graphs.bias is not None), keys, panel_for(keys), self.fold)
+
+    @property
     def results(self) -> tuple[Tile, ...]:
         """Each takes the place of one of `own` on its way out."""
         made = self.makes[self.shares_dq :]
@@ -164,6 +140,11 @@ class Static:
     def own_sizes(self) -> list[int]:
         staged = () if self.direct else self.results
         return [max(x.size for x in (tile, *staged[n : n + 1])) for n, tile in enumerate(self.own)]
+
+    @property
+    def aside_bytes(self) -> int:
+        """dk leaves through a place of its own where the helper may still be reading k."""
+        return self.results[0].size * (self.config.chained and not self.direct)
 
     @property
     def stats_bytes(self) -> int:
@@ -185,7 +166,12 @@ class Static:
     @property
     def dq_bytes(self) -> int:
         """A warp's share of a step's dq: 16 columns, in float32 unless they are final."""
-        return self.dq_strip.panel_bytes * (1 if self.config.whole else 2) * self.shares_dq
+        return self.dq_strip.panel_bytes * (1 if self.config.finishes_dq else 2) * self.shares_dq
+
+    @property
+    def dq_strips(self) -> int:
+        """That can be on their way out."""
+        return -(-self.d // 16) if self.config.chained else 4 * self.config.groups
 
     @property
     def dq_strip(self) -> Tile:
@@ -194,15 +180,29 @@ class Static:
     @property
     def dq_parts(self) -> int:
         """The groups share dq by 64 of its columns each where that is even. Otherwise they cut its rows in so many."""
-        return 1 if -(-self.d // 64) % self.config.groups == 0 else self.config.groups
+        return 1 if self.config.chained or -(-self.d // 64) % self.config.groups == 0 else self.config.groups
+
+    @property
+    def registers(self) -> int:
+        """That a consumer needs. With too few, ptxas spills, or waits for each matmul and loses a third or more."""
+        step, graphs = self.config.step, self.graphs
+        sloped = not self.forward and (self.shape == "softcap" or graphs.slope is not expr.ONE)
+        loads = reads_each_entry(graphs.score) * (0.5 if graphs.bias is not None else 1)
+        extra = int(step // 2 * (sloped + max(graphs.kept is not None, loads)))
+        if self.fp8:
+            return self.d_v // 2 + max(self.d_v, step) // 2 + step // 8 + 16 + extra
+        if self.forward:
+            return self.d_v // 2 + (3 * step // 4 + 28 if self.config.serial else step + 24) + extra
+        sums = self.d + self.d_v + 4 if graphs.own_keys and not self.config.paired else max(self.d, self.d_v)
+        return sums // 2 + step + 30 + extra
 
     @property
     def shared_bytes(self) -> int:
-        """With the barriers and notes: 48 bytes for each owned stage, 64 for each walked one, and 544 besides."""
-        config, step = self.config, sum(tile.size for tile in self.walked) + self.stats_bytes
+        """With the barriers and notes: 48 bytes for each owned stage, 64 for each walked one, and 608 besides."""
+        config, step = self.config, sum(tile.size for tile in (*self.walked, self.bias)) + self.stats_bytes
         staged = config.own_stages * (sum(self.own_sizes) + 48) + config.stages * (step + 64)
         staged += config.stages * (self.transposed.size + 48) * self.fp8
-        return staged + 2 * self.exchanged_bytes + 4 * config.groups * self.dq_bytes + 544
+        return staged + 2 * self.exchanged_bytes + self.aside_bytes + self.dq_strips * self.dq_bytes + 608
 
     def _tiles(self, rows: int, widths: tuple[int, ...], *, queries: bool) -> tuple[Tile, ...]:
         panel = 64 if self.config.broad else panel_for(self.d >> self.fp8, self.d_v >> self.fp8)

@@ -25,18 +25,19 @@ _RUNTIME = [ctypes.CDLL(path, ctypes.RTLD_GLOBAL) for path in cute.runtime.find_
 def bind(program: Program, device: Device) -> Callable[[Sequence[Array]], list[Array | None]]:
     fixed, arguments = outline(program.launches)
     reads = [x for x in arguments if isinstance(x, Buffer) and x in program.inputs]
-    writes = [x for x in arguments if isinstance(x, Buffer) and x not in program.inputs]
+    writes = [x for x in arguments if isinstance(x, Buffer) and x not in program.inputs and x.size]
     buffers = reads + writes
+    places = {buffer: n for n, buffer in enumerate(buffers)}
 
     def host(stream: Any, *tensors: Any) -> None:
         addresses = {buffer: tensor.iterator.toint() for buffer, tensor in zip(buffers, tensors, strict=True)}
-        launch_all(stream, fixed, [addresses[x] if isinstance(x, Buffer) else x for x in arguments])
+        launch_all(stream, fixed, [addresses.get(x, 0) if isinstance(x, Buffer) else x for x in arguments])
 
     call = cutlass_call(
         host,
         output_shape_dtype=[jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in writes],  # type: ignore[no-untyped-call]
         compile_options=OPTIONS,
-        compile_key=(fixed, *(buffers.index(x) if isinstance(x, Buffer) else x for x in arguments)),
+        compile_key=(fixed, *(places.get(x) if isinstance(x, Buffer) else x for x in arguments)),
     )
 
     def run(inputs: Sequence[Array]) -> list[Array | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import pkgutil
 from collections.abc import Callable, Sequence
@@ -21,7 +22,7 @@ def launch_all(stream: Any, outline: Outline, arguments: Sequence[Any]) -> None:
     """Call it while the DSL traces host code."""
     typed = [getattr(cutlass, name)(value) for name, value in zip(outline.types, arguments, strict=True)]
     for launch in fill(outline.tree, typed.__getitem__):
-        _launch(stream, launch)
+        cutlass.if_generate(launch.blocks > 0, functools.partial(_launch, stream, launch))
 
 
 def with_parameters(function: Callable[..., None], name: str, annotations: Sequence[Any]) -> Callable[..., None]:

@@ -45,7 +45,7 @@ class Kernel:
 
 
 class Launch(NamedTuple):
-    """`function(*args, static)` on `blocks` blocks.
+    """`function(*args, static)` on `blocks` blocks, which may be none.
 
     `args` may nest tuples and NamedTuples. Their leaves are Buffers, which arrive as addresses, Wide, TensorMap, None,
     and run-time ints and floats. A kernel may start before the last has ended, and must wait for it by itself.

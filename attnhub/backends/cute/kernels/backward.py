@@ -1,11 +1,12 @@
 """What the kernels of the backward pass share.
 
-A block of `key_gradients` owns keys, and walks over the query rows of all of the group's heads. dq has three ways:
+A block of `key_gradients` owns keys, and walks over the query rows of all of the group's heads. dq has four ways:
 
 - On long walks that block adds it to a float32 buffer, for five matmuls a step.
 - Or `query_gradients` runs first, and owns query rows. That makes seven matmuls, but is deterministic, and has no such
   buffer to zero, add to and read back.
 - Where the block owns all of a sequence's keys, its dq is final, and one kernel does everything.
+- Where queries are few, or packed sequences short, the block takes all their keys as a `Chain` of tiles, to that end.
 """
 
 from __future__ import annotations
@@ -17,19 +18,26 @@ from collections.abc import Iterator
 from attnhub.backends.common.factors import Factors
 from attnhub.backends.cute.kernels import Values
 from attnhub.backends.cute.kernels.flow import each, repeat, times, when
-from attnhub.backends.cute.kernels.pipeline import Stage
+from attnhub.backends.cute.kernels.pipeline import Cursor, Stage
 from attnhub.backends.cute.kernels.roles import Consumer, Owned
 from attnhub.backends.cute.kernels.scores import Entries
+from attnhub.backends.cute.kernels.steps import Item
+
+
+@contextlib.contextmanager
+def each_stage(owned: Cursor) -> Iterator[tuple[Stage, Item]]:
+    with repeat() as again:
+        stage = owned.take()
+        item = Item.read(stage.note)
+        with when(item.split >= 0):
+            yield stage, item
+        again(item.split >= 0)
 
 
 @contextlib.contextmanager
 def each_item(me: Consumer) -> Iterator[tuple[Stage, Owned]]:
-    with repeat() as again:
-        stage = me.own.take()
-        item = me.item(stage)
-        with when(item.split >= 0):
-            yield stage, me.owned(item)
-        again(item.split >= 0)
+    with each_stage(me.own) as (stage, item):
+        yield stage, me.owned(item)
 
 
 def pull(dp: Values, minus_delta: Values, entries: Entries, factors: Factors) -> Values:

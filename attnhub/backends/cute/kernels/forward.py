@@ -1,8 +1,9 @@
 """The forward pass. A block owns query rows, and walks over the keys that they see.
 
-In its turn a group starts this step's q @ k and the last step's p @ v, and takes the softmax while the second runs. The
-loop does not stop between items: the last p @ v of one goes with the first q @ k of the next. So the first round has
-no p, and a last round has no q.
+In its turn a group starts this step's q @ k and the last step's p @ v. Two groups take the softmax while the second
+runs. Three or more are `serial`: each waits for both, and needs no second set of registers for p. The loop does not
+stop between items: the last p @ v of one goes with the first q @ k of the next. So the first round has no p, and a
+last round has no q.
 """
 
 from __future__ import annotations
@@ -15,17 +16,17 @@ from cutlass import Float32, Int32
 
 from attnhub.backends.common.factors import Factors
 from attnhub.backends.cute.arguments import Maps, Tokens, Work
-from attnhub.backends.cute.kernels import Values, tiles
+from attnhub.backends.cute.kernels import Value, Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import Var, array, each, repeat, select, times, when
 from attnhub.backends.cute.kernels.graph import Scope
 from attnhub.backends.cute.kernels.jobs import Delivery
 from attnhub.backends.cute.kernels.pipeline import Stage
-from attnhub.backends.cute.kernels.planner import CLOSES, DONE, LOST, OPENS, Item, Step
 from attnhub.backends.cute.kernels.roles import Consumer, Owned, divide_roles
 from attnhub.backends.cute.kernels.rows import FAULTY, VALID, Rows
 from attnhub.backends.cute.kernels.scores import Entries, rows_scope
 from attnhub.backends.cute.kernels.softmax import Softmax
+from attnhub.backends.cute.kernels.steps import CLOSES, DONE, LOST, OPENS, Item, Step
 from attnhub.backends.cute.kernels.totals import Fp8Total, Total
 from attnhub.backends.cute.static import Static
 
@@ -44,7 +45,7 @@ class _Current:
 
     def open(self) -> None:
         stage = self._me.own.take()
-        own = self._me.owned(self._me.item(stage))
+        own = self._me.owned(Item.read(stage.note))
         self._n.set(stage.n)
         self._item.set(array(own.item))
         self._rows.set(np.stack([each(lambda x, _: x, field, own.tokens) for field in own.rows]))
@@ -68,41 +69,64 @@ def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: 
     total, p = (Fp8Total if c.fp8 else Total)(softmax, c), Var(array([Int32(0)] * words, 2, -1))
     before = Var(Int32(CLOSES | DONE))  # the last step's flags. As there was none, it has nothing to deliver.
     closed, normal = Var(array([Int32(0)] * 5)), Var(array([Float32(0.0)] * 2, 2, 1))
+
+    def add() -> tuple[Stage, Values]:
+        v = me.second.take()
+        return v, total.start(p.get(), v.data, before.get() & OPENS == 0)
+
+    def delivers() -> Value:
+        return before.get() & (CLOSES | DONE) == CLOSES
+
+    def added(v: Stage, out: Values, still_running: int) -> None:
+        total.finish(tiles.finish(out, still_running))
+        hw.arrive(v.empty)
+
+    def deliver(note: Values, factor: Values) -> None:
+        with when(delivers()):
+            me.deliver(Stage(me.shared.own, note[0]), Item(*note[1:]), {0: (total.values.get(), factor)})
+
     with repeat() as again:
+        last, serial = (closed.get(), normal.get()), c.config.serial
+        if serial:
+            me.turns.take()
+            v, out = add()
         with when(before.get() & CLOSES != 0):
             current.open()
         k = me.first.take()
-        step, own = me.step(k), current.owned
+        step, own = Step.read(k.note), current.owned
         at = rows_scope(own, work, c)
-        me.turns.take()
+        if c.fp8:  # The scores take the product's registers.
+            added(v, out, 0)
+            deliver(*last)
+        if not serial:
+            me.turns.take()
         s = tiles.matmul(current.q, tiles.over_columns(c.walked[0], k.data), c.config.step, c.dtype)
-        v = me.second.take()
-        out = total.start(p.get(), v.data, before.get() & OPENS == 0)
+        if not serial:
+            v, out = add()
         me.turns.hand_on()
+        if serial and not c.fp8:
+            added(v, out, 1)
+            deliver(*last)
 
-        entries = Entries(at, own, step, c)
-        s = tiles.finish(s, still_running=1)
+        entries = Entries(at, own, step, me.bias(k), c)
+        s = tiles.finish(s, still_running=int(not serial))
         hw.arrive(k.empty)
         if c.direct:
             with when(step.has(CLOSES)):
                 hw.arrive(current.stage.empty)
-        next_p = Var(array(hw.unset(words), 2, -1))
+        next_p = p if serial else Var(array(hw.unset(words), 2, -1))
         total.weigh(entries, s, factors, lambda weights: next_p.set(tiles.packed(entries.drop(weights), c.dtype)))
-
-        (n, *item), its_normal = closed.get(), normal.get()
         with when(step.has(CLOSES)):
             closed.set(array([current.stage.n, *own.item]))
             normal.set(_close(softmax, at.given(), own, step, lse, factors, work, c))
 
-        total.finish(out)
-        hw.arrive(v.empty)
-        # A factor of 1 that ptxas cannot see makes the copy. Else both would share registers, and it would wait for
-        # every matmul.
-        p.set(times(next_p.get(), (step.flags >> 31) + 1))
-        delivers = before.get() & (CLOSES | DONE) == CLOSES
-        with when(delivers):
-            me.deliver(Stage(me.shared.own, n), Item(*item), {0: (total.values.get(), its_normal)})
-        total.move_on(delivers)
+        if not serial:
+            added(v, out, 0)
+            # A factor of 1 that ptxas cannot see makes the copy. Else both would share registers, and it would wait
+            # for every matmul.
+            p.set(times(next_p.get(), (step.flags >> 31) + 1))
+            deliver(*last)
+        total.move_on(delivers())
         before.set(step.flags)
         again(step.flags & DONE == 0)
 

@@ -187,15 +187,24 @@ def copy_out(source: Value, descriptor: Value, corner: Sequence[Value]) -> None:
     ptx(code, source, descriptor, *corner)
 
 
-def add_out(source: Value, target: Value, size: int) -> None:
-    """Adds float32 values from shared memory to global."""
-    code = f"cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$1], [$0], {size};"
-    ptx(code, source, target)
+def add_out(source: Value, target: Value, size: Value) -> None:
+    """Adds so many bytes of float32 values from shared memory to global."""
+    ptx("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$1], [$0], $2;", source, target, size)
+
+
+def commit_copies() -> None:
+    """Those that this lane has started. It takes some 250 cycles, which pass unseen if the wait comes later."""
+    ptx("cp.async.bulk.commit_group;")
 
 
 def wait_until_copied_out() -> None:
-    """As far as their sources are concerned. Only the lane that started them waits."""
-    ptx("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
+    """As far as their sources are concerned. Only the lane that committed them waits."""
+    ptx("cp.async.bulk.wait_group.read 0;")
+
+
+def discard(address: Value, only_if: Value) -> None:
+    """Tells L2 that these 128 bytes need never reach memory."""
+    ptx("discard.global.L2 [$0], 128;", address, only_if=only_if)
 
 
 def prefetch_tile(descriptor: Value, corner: Sequence[Value]) -> None:

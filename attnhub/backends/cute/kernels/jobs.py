@@ -129,7 +129,12 @@ def number_of_jobs(work: Work, roster: Roster) -> Value:
 
 
 def take(number: Value, work: Work, roster: Roster, c: Static) -> tuple[Job, Delivery]:
-    """For a warp. A sequence's last live tiles go first, as under a causal mask their walks are the longest."""
+    """For a warp. A sequence's last live tiles go first, as under a causal mask their walks are the longest.
+
+    Where walks are split, jobs come from both ends in turn: decoding waits for memory while a prompt waits for matmuls.
+    """
+    total, parts = map(hw.uniform, _read(roster.shares, work.data.sequences, 2))
+    number = select(parts == 0, number, select(number & 1 == 0, number >> 1, total - 1 - (number >> 1)))
     found, spacing = Var(Int32(0)), Var(work.data.sequences)
     with repeat() as again:
         step = (spacing.get() + 31) >> 5

@@ -2,64 +2,96 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 import cutlass
 from cutlass import Float32
 
 from attnhub.backends.common.factors import Factors
-from attnhub.backends.cute.arguments import Maps, Planes, Residuals, Work
+from attnhub.backends.cute.arguments import Maps, Planes, Residuals, Scratch, Work
 from attnhub.backends.cute.kernels import Value, Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.backward import each_item, pull
-from attnhub.backends.cute.kernels.exchange import Handover, SharedDq, StepStats
 from attnhub.backends.cute.kernels.flow import Var, array, repeat, times
-from attnhub.backends.cute.kernels.planner import CLOSES, Step
-from attnhub.backends.cute.kernels.roles import Consumer, divide_roles
+from attnhub.backends.cute.kernels.graph import Scope
+from attnhub.backends.cute.kernels.handover import Handover
+from attnhub.backends.cute.kernels.pipeline import Shared
+from attnhub.backends.cute.kernels.roles import Consumer, Owned, divide_roles
 from attnhub.backends.cute.kernels.scores import Entries, rows_scope
+from attnhub.backends.cute.kernels.shared_dq import Helped, SharedDq, Target, help_with_dq
 from attnhub.backends.cute.kernels.softmax import weights
+from attnhub.backends.cute.kernels.step_stats import StepStats
+from attnhub.backends.cute.kernels.steps import CLOSES, Step
 from attnhub.backends.cute.kernels.transfers import stats_address
 from attnhub.backends.cute.static import Static
 
 _Q, _DOUT = 0, 1
+_LEVEL, _DELTA = 0, 1
 
 
 def key_gradients(
-    maps: Maps, given: Residuals | None, dq: Value, planes: Planes, factors: Factors, work: Work, c: Static
+    maps: Maps,
+    given: Residuals | None,
+    dq: Value,
+    scratch: Scratch | None,
+    planes: Planes,
+    factors: Factors,
+    work: Work,
+    c: Static,
 ) -> None:
     """It is `given` the residuals only if it is the whole backward pass."""
+    target = Target(dq, planes, factors.scale, scratch)
+    stats = None if given is None else StepStats(given, planes, work, c)
 
     def consume(me: Consumer) -> None:
         if c.config.paired:
             cutlass.if_generate(me.group == 0, lambda: _dv(me, factors, work, c), lambda: _dk(me, factors, work, c))
         else:
-            stats = None if given is None else lambda step: StepStats(me, given, planes, step, work, c)
-            _both(me, SharedDq(me, dq, factors.scale, planes, c) if c.shares_dq else None, stats, factors, work, c)
+            shared = SharedDq(me, target, c) if c.shares_dq and not c.config.chained else None
+            _both(me, shared, None if c.config.chained else stats, factors, work, c)
 
-    divide_roles(consume, maps, work, c)
+    helpers: list[Callable[[Shared], None]] = [
+        lambda shared: help_with_dq(shared, target, c),
+        *([] if stats is None else [stats.help]),
+    ]
+    divide_roles(consume, maps, work, c, helpers)
 
 
 class _Step:
     """It has two products of an owned tile with a walked one, k with q and v with dout, and what follows from each."""
 
     def __init__(self, me: Consumer, factors: Factors, c: Static) -> None:
-        self._factors, self._c, self._stages = factors, c, (me.first.take(), me.second.take())
-        self.taken, self.stats = me.step(self._stages[_Q]), stats_address(me.shared, self._stages[_Q], c)
+        if c.config.stats_helper:
+            hw.wait(me.first.next.ready, me.first.phase.get())
+        self._me, self._factors, self._c, self._stages = me, factors, c, (me.first.take(), me.second.take())
+        self.taken, self.stats = Step.read(self._stages[_Q].note), stats_address(me.shared, self._stages[_Q], c)
+
+    def stat(self, which: int, *, most: bool = False) -> Callable[[], Values]:
+        """Shared memory takes some 400 cycles to answer under a matmul, so this asks at once for what has registers."""
+        c, address, step = self._c, self.stats + 8 * (hw.lane() & 3), self._c.config.step
+        spare = (
+            c.config.consumer_registers - c.registers + (8 if c.config.producer == 24 and not c.config.chained else 0)
+        )
+        early = step if c.config.paired or most else min(max(spare, 0) // 2 * 8, step)
+
+        def read(start: int, stop: int) -> list[Value]:
+            return [x for n in range(start, stop, 8) for x in hw.load(address, Float32, 2, 4 * (which * step + n))]
+
+        first = read(0, early)
+        return lambda: array(first + read(early, step))
 
     def product(self, owned: Values, which: int) -> Values:
         walked = tiles.over_columns(self._c.walked[which], self._stages[which].data)
         return tiles.matmul(owned, walked, self._c.config.step, self._c.dtype)
 
-    def weights(self, products: Values, still_running: int, entries: Entries) -> tuple[Values, Values | None]:
-        """And their slopes."""
-        level = self._stat(0)
-        s, slope = entries.scores(tiles.finish(products, still_running), self._factors)
-        return weights(s, self._factors.to_log2, level(), self._c.natural), slope
+    def entries(self, at: Scope, own: Owned) -> Entries:
+        return Entries(at, own, self.taken, self._me.bias(self._stages[_Q]), self._c)
 
-    def pulls(self, products: Values, entries: Entries) -> Values:
-        minus_delta = self._stat(1)
-        return pull(tiles.finish(products), minus_delta(), entries, self._factors)
+    def weights(self, products: Values, level: Callable[[], Values], entries: Entries) -> tuple[Values, Values | None]:
+        """And their slopes."""
+        levels = level()
+        s, slope = entries.scores(products, self._factors)
+        return weights(s, self._factors.to_log2, levels, self._c.natural), slope
 
     def add(self, pairs: Values, which: int, total: Var) -> Values:
         walked = tiles.over_rows(self._c.walked[which], self._stages[which].data)
@@ -68,58 +100,60 @@ class _Step:
     def release(self, which: int) -> None:
         hw.arrive(self._stages[which].empty)
 
-    def _stat(self, which: int) -> Callable[[], Values]:
-        """Shared memory takes some 400 cycles to answer under a matmul, so this asks at once if registers are free."""
-        c, address, step = self._c, self.stats + 8 * (hw.lane() & 3), self._c.config.step
-
-        @functools.cache
-        def read() -> Values:
-            return array(x for n in range(0, step, 8) for x in hw.load(address, Float32, 2, 4 * (which * step + n)))
-
-        if c.config.paired or (c.d + c.d_v) // 2 + step * 5 // 4 + 24 <= c.config.consumer_registers:
-            read()
-        return read
-
 
 def _both(
     me: Consumer,
     dq: SharedDq | None,
-    stats: Callable[[Step], StepStats] | None,
+    stats: StepStats | None,
     factors: Factors,
     work: Work,
     c: Static,
 ) -> None:
+    helped = Helped(me, c) if c.config.chained else None
     with each_item(me) as (stage, own):
         (k, v), at = me.operands(stage), rows_scope(own, work, c)
         dk, dv = Var(tiles.zeros(c.d)), Var(tiles.zeros(c.d_v))
         with repeat() as again:
             step = _Step(me, factors, c)
+            if not stats:
+                level = step.stat(_LEVEL)
             me.turns.take()
             s, dp = step.product(k, _Q), step.product(v, _DOUT)
             me.turns.hand_on()
 
             if stats:
-                stats(step.taken).share(step.stats)
-            entries = Entries(at, own, step.taken, c)
-            p, slope = step.weights(s, 1, entries)
+                first = 8 * me.warp + (hw.lane() >> 2)
+                rows = array(first + n for n in range(0, c.config.step, 32 * c.config.groups))
+                stats.share(step.taken, rows, step.stats)
+                me.meet()
+                level = step.stat(_LEVEL)
+            entries = step.entries(at, own)
+            p, slope = step.weights(tiles.finish(s, still_running=1), level, entries)
+            minus_delta = step.stat(_DELTA, most=True)
             tiles.settle(p, step.taken.flags)
-            ds = tiles.packed(times(times(p, slope), step.pulls(dp, entries)), c.dtype)
+            ds = tiles.packed(times(times(p, slope), pull(tiles.finish(dp), minus_delta(), entries, factors)), c.dtype)
             p = tiles.packed(entries.drop(p), c.dtype)
-            pooled: Value = dq and dq.offer(ds)
+            if dq:
+                dq.offer(ds)
+            if helped:
+                helped.offer(ds, step.taken)
 
             me.turns.take()
-            dv_sum, share, dk_sum = step.add(p, _DOUT, dv), dq and dq.start(stage, pooled), step.add(ds, _Q, dk)
+            dv_sum, share, dk_sum = step.add(p, _DOUT, dv), dq and dq.start(stage), step.add(ds, _Q, dk)
             me.turns.hand_on()
-            dv.set(tiles.finish(dv_sum, still_running=1 + c.shares_dq))
+            if helped:
+                helped.announce()
+            dv.set(tiles.finish(dv_sum, still_running=2 if dq else 1))
             step.release(_DOUT)
             if dq:
-                dq.send(tiles.finish(share, still_running=1), step.taken)
+                dq.stage(tiles.finish(share, still_running=1))
             dk.set(tiles.finish(dk_sum))
             step.release(_Q)
+            if dq:
+                dq.send(step.taken)
             again(step.taken.flags & CLOSES == 0)
         if dq:
             dq.close(stage)
-            me.meet()  # Every group reads all of k for dq, and dk is about to take its place.
         me.deliver(stage, own.item, {0: (dk.get(), factors.scale), 1: (dv.get(), factors.kept)})
     if dq:
         hw.wait_until_copied_out()
@@ -132,8 +166,8 @@ def _dv(me: Consumer, factors: Factors, work: Work, c: Static) -> None:
         k, at, dv = me.operands(stage)[0], rows_scope(own, work, c), Var(tiles.zeros(c.d_v))
         with repeat() as again:
             step = _Step(me, factors, c)
-            s, entries = step.product(k, _Q), Entries(at, own, step.taken, c)
-            p, slope = step.weights(s, 0, entries)
+            level, s, entries = step.stat(_LEVEL), step.product(k, _Q), step.entries(at, own)
+            p, slope = step.weights(tiles.finish(s), level, entries)
             step.release(_Q)
             handover.give(times(p, slope))
             dv.set(tiles.finish(step.add(tiles.packed(entries.drop(p), c.dtype), _DOUT, dv)))
@@ -149,8 +183,10 @@ def _dk(me: Consumer, factors: Factors, work: Work, c: Static) -> None:
         v, at, dk = me.operands(stage)[1], rows_scope(own, work, c), Var(tiles.zeros(c.d))
         with repeat() as again:
             step = _Step(me, factors, c)
-            dp, p = step.product(v, _DOUT), handover.take()
-            ds = tiles.packed(times(p, step.pulls(dp, Entries(at, own, step.taken, c))), c.dtype)
+            minus_delta, dp, p = step.stat(_DELTA), step.product(v, _DOUT), handover.take()
+            ds = tiles.packed(
+                times(p, pull(tiles.finish(dp), minus_delta(), Entries(at, own, step.taken, None, c), factors)), c.dtype
+            )
             step.release(_DOUT)
             dk.set(tiles.finish(step.add(ds, _Q, dk)))
             step.release(_Q)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from cutlass import Int8, Int32, cute
 
+from attnhub.backends.cute.blocks import GROUP
 from attnhub.backends.cute.kernels import Value
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import Var, select, when
-from attnhub.backends.cute.static import GROUP, Static
+from attnhub.backends.cute.static import Static
 
 _PLANNED = 8  # steps by which the planner may lead the loader
 TRANSPOSERS = 2  # warps
@@ -49,7 +50,7 @@ class Stage(NamedTuple):
 
     @property
     def ready(self) -> Value:
-        """The stage now holds results, for the storer."""
+        """An owned stage now holds results, for the storer; or a walked one has its stats from a helper."""
         return self.full + 16
 
 
@@ -80,16 +81,22 @@ class Shared:
     def __init__(self, c: Static) -> None:
         self._base, self._used = cute.arch.get_dyn_smem(Int8, 1024).toint(), 0
         config, warps = c.config, 4 * c.config.groups
-        sizes = [(config.own_stages, sum(c.own_sizes)), *((config.stages, tile.size) for tile in c.walked)]
-        sizes += [(config.stages, c.transposed.size), (2, c.exchanged_bytes)]
-        own, first, second, transposed, exchanged = [(*x, self._take(x[0] * x[1])) for x in sizes]
-        self.dq, self.stats = self._take(warps * c.dq_bytes), self._take(config.stages * c.stats_bytes)
+        sizes = [
+            (config.own_stages, sum(c.own_sizes)),
+            (config.stages, c.walked[0].size + c.bias.size),
+            (config.stages, c.walked[1].size),
+        ]
+        sizes += [(config.stages, c.transposed.size), (1, c.aside_bytes), (2, c.exchanged_bytes)]
+        own, first, second, transposed, aside, exchanged = [(*x, self._take(x[0] * x[1])) for x in sizes]
+        self.dq, self.stats = self._take(c.dq_strips * c.dq_bytes), self._take(config.stages * c.stats_bytes)
         self._arrivals: list[tuple[Value, int]] = []
-        self.own = self._ring(*own, 16, (1, warps if c.direct else 1, warps))
-        self.walked = [self._ring(*first, 16, (1, warps))]
+        readers = warps + 4 * config.chained
+        self.own = self._ring(*own, 16, (1, readers if c.direct else 1, readers))
+        self.aside = self._ring(*aside, 0, (1, 1) * config.chained)
+        self.walked = [self._ring(*first, 16, (1, warps, 4))]
         self.walked.append(self._ring(*second, 16, (1, TRANSPOSERS)) if c.fp8 else self._ring(*second, 0, (1, warps)))
         self.second = self._ring(*transposed, 0, (TRANSPOSERS, warps)) if c.fp8 else self.walked[1]  # for consumers
-        self.exchanged = self._ring(*exchanged, 0, (4, 4) if config.paired else (warps,))
+        self.exchanged = self._ring(*exchanged, 16, (4 if config.paired else warps, 4))
         self.planned = self._ring(_PLANNED, 0, 0, 32, (1, 1))
         self.landed = self._ring(1, 0, 0, 0, (1,))  # for a tile that the loader must clean before it is full
         assert self._used <= c.shared_bytes

@@ -8,43 +8,30 @@ from typing import NamedTuple
 from cutlass import Int32, cute
 
 from attnhub.backends.cute.arguments import Roster, Work
-from attnhub.backends.cute.kernels import Value, Values, extremes, jobs, pages
+from attnhub.backends.cute.kernels import Value, Values, extremes, jobs
 from attnhub.backends.cute.kernels import hardware as hw
+from attnhub.backends.cute.kernels.cuts import Chain, Cut, JobCut
 from attnhub.backends.cute.kernels.extremes import Bounds, Table, over_warp
 from attnhub.backends.cute.kernels.flow import Var, array, count, divide, each, fold, least, most, repeat, select, when
 from attnhub.backends.cute.kernels.graph import Scope
-from attnhub.backends.cute.kernels.jobs import Job
 from attnhub.backends.cute.kernels.pipeline import Cursor, Ring
 from attnhub.backends.cute.kernels.rows import PADDING, Rows, rows_of
+from attnhub.backends.cute.kernels.steps import (
+    CLOSES,
+    DIRTY,
+    DONE,
+    OPENS,
+    OWN_DIRTY,
+    PARTIAL,
+    REST,
+    Item,
+    Step,
+    nowhere,
+)
 from attnhub.backends.cute.static import GRANULE, SURVEYED, Static
 from attnhub.plugin import expr
 
-# A step's flags.
-OPENS, CLOSES = 1, 2  # It is an item's first, or its last.
-PARTIAL, REST = 4, 8  # Some row's range does not cover it, or the rest of the mask is needed.
-DIRTY, OWN_DIRTY = 16, 32  # The walked tiles, or the owned ones, take in unused storage.
-DONE = 64  # It is no step, and there are no more.
-LOST = 128  # It closes an item, and one of the sequence's pages lies outside the pool.
 _FAR = 2**31 - 1
-
-
-class Item(NamedTuple):
-    """A tile's corner, and which split of its walk this is, or a job's `Delivery`: -1 once there are no more."""
-
-    slot: Value
-    token: Value
-    head: Value
-    split: Value
-
-
-class Step(NamedTuple):
-    slot: Value
-    token: Value
-    head: Value
-    flags: Value
-
-    def has(self, flag: int) -> Value:
-        return self.flags & flag != 0
 
 
 class TileRange(NamedTuple):
@@ -54,11 +41,6 @@ class TileRange(NamedTuple):
     full_start: Value
     full_stop: Value
     stop: Value
-
-
-def nowhere(work: Work) -> Value:
-    """A token past the end of storage, from which TMA brings zeros and touches no memory."""
-    return (work.other_tokens + 7) & -8
 
 
 def plan(ring: Ring, prefetch: Callable[[Item], None], work: Work, c: Static) -> None:
@@ -73,39 +55,49 @@ def plan(ring: Ring, prefetch: Callable[[Item], None], work: Work, c: Static) ->
     ticket, roster = Var(cute.arch.block_idx()[0]), work.roster
     items = order.tiles * order.planes if roster is None else jobs.number_of_jobs(work, roster) * order.heads
     with when(roster is None or ticket.get() < items), repeat() as again:
-        item, job = (_item(ticket.get(), work, c), None) if roster is None else _job(ticket.get(), work, roster, c)
-        prefetch(item)
-        _plan_item(item, job, lambda step: send(item, step), work, c)
-        ticket.set(cute.arch.grid_dim()[0] + hw.uniform(hw.take_ticket(work.tickets, hw.lane() == 0)))
+        item, cut = _item(ticket.get(), work, c) if roster is None else _job(ticket.get(), work, roster, c)
+
+        def plan_tile(tile: Item) -> None:
+            prefetch(tile)
+            _plan_item(tile, cut, lambda step: send(tile, step), work, c)
+
+        if isinstance(cut, Chain):
+            cut.each_tile(item, plan_tile)
+        else:
+            plan_tile(item)
+        with when(order.dealt == 0):
+            ticket.set(hw.uniform(hw.take_ticket(work.tickets, hw.lane() == 0)))
+        ticket.set(ticket.get() + cute.arch.grid_dim()[0])
         again(ticket.get() < items)
     send(Item(0, work.own_tokens, 0, -1), Step(0, nowhere(work), 0, OPENS | DONE))
 
 
-def _item(ticket: Value, work: Work, c: Static) -> Item:
+def _item(ticket: Value, work: Work, c: Static) -> tuple[Item, Cut]:
     """Under a causal mask the longest walks are those of the last queries, the first keys and the last split."""
     order, own = work.order, c.own[0]
     batch, within = divide(order.tiles * order.planes - 1 - ticket, order.together * order.tiles)  # from the end
     tile, member = divide(within, least(order.together, order.planes - batch * order.together))
     rest, head = divide(batch * order.together + member, order.heads)
     split, slot = divide(rest, order.slots)
-    return Item(slot, (order.tiles - 1 - tile if c.graphs.own_keys else tile) * own.tokens, head * own.fold, split)
+    item = Item(slot, (order.tiles - 1 - tile if c.graphs.own_keys else tile) * own.tokens, head * own.fold, split)
+    return item, (Chain if c.config.chained else Cut)(item, work, c)
 
 
-def _job(ticket: Value, work: Work, roster: Roster, c: Static) -> tuple[Item, Job]:
+def _job(ticket: Value, work: Work, roster: Roster, c: Static) -> tuple[Item, Cut]:
     number, head = divide(ticket, work.order.heads)
     job, delivery = jobs.take(number, work, roster, c)
-    return Item(job.slot, job.token, head * c.fold, delivery.word), job
+    return Item(job.slot, job.token, head * c.fold, delivery.word), JobCut(job, work, c)
 
 
-def _plan_item(item: Item, job: Job | None, send: Callable[[Values], None], work: Work, c: Static) -> None:
+def _plan_item(item: Item, cut: Cut, send: Callable[[Values], None], work: Work, c: Static) -> None:
     """A step is sent once the next is known, so that the last can say so. An item that sees nothing has one, masked."""
     graphs, own, size = c.graphs, c.own[0], c.walked[0].tokens
     heads = own.fold if any("h" in term.reads for term in graphs.own_terms) else 1
     lanes = array(least(hw.lane() + n, own.tokens * heads - 1) for n in range(0, own.tokens * heads, 32))
     tokens = each(lambda lane: item.token + (lane >> heads.bit_length() - 1), lanes)
     rows = rows_of(work, graphs, item.slot, tokens)
-    run, opening = _range(item, job, rows, work, c), Int32(OPENS)
-    listed = graphs.rest is not None and not c.config.whole
+    run, opening = _range(cut, rows, tokens, work, c), Int32(OPENS)
+    listed = graphs.rest is not None and not c.config.finishes_dq
     if graphs.has_unused:
         unused = each(lambda state, token: (state == PADDING) & (token < work.own_tokens), rows.state, tokens)
         opening |= select(cute.arch.vote_any_sync(fold(lambda a, b: a | b, unused)), OWN_DIRTY, 0)
@@ -117,6 +109,8 @@ def _plan_item(item: Item, job: Job | None, send: Callable[[Values], None], work
             send(pending.get())
         partial = (token < run.full_start) | (token + size > run.full_stop)
         flags |= select(partial, PARTIAL | dirty(token), 0) | select(steps.get() == 0, opening, 0)
+        if c.shares_dq:
+            flags |= cut.flags(token, divide(head - first_head, c.fold)[0])
         pending.set(array([item.slot, token, head, flags]))
         steps.set(steps.get() + 1)
 
@@ -132,29 +126,27 @@ def _plan_item(item: Item, job: Job | None, send: Callable[[Values], None], work
             _list(run, bounds, table, lambda token, flags: push(token, head, flags), work, c)
         else:
             # Backwards. Queries then meet their nearest keys first, which a score function tends to favour, and blocks
-            # of keys that start one after another keep close enough to share queries in L2.
-            last = run.start + divide(most(run.stop - run.start - 1, 0), size)[0] * size
-            with count(run.start, run.stop, size) as token:
-                push(run.start + last - token, head, Int32(0 if graphs.rest is None else REST))
-    lost = 0 if job is None or work.table is None else select(pages.any_lost(job, work, work.table, c), LOST, 0)
-    send([*pending.get()[:3], pending.get()[3] | CLOSES | lost])
+            # of keys that start one after another keep close enough to share queries in L2. See `Order.rotates` too.
+            total = divide(most(run.stop - run.start - 1, 0), size)[0] + 1
+            turn = divide(divide(run.start, size)[0], total)[1] * work.order.rotates if graphs.own_keys else 0
+            with count(0, select(run.start < run.stop, total, 0)) as n:
+                place = total - 1 - n - turn
+                place = select(place < 0, place + total, place)
+                push(run.start + place * size, head, Int32(0 if graphs.rest is None else REST))
+    with when(cut.wanted):
+        send([*pending.get()[:3], pending.get()[3] | CLOSES | cut.closing_flags()])
 
 
-def _range(item: Item, job: Job | None, rows: Rows, work: Work, c: Static) -> TileRange:
-    alive, order = each(lambda start, stop: start < stop, rows.start, rows.stop), work.order
-    start = over_warp(fold(least, each(select, alive, rows.start, _FAR)), least)
-    stop = over_warp(fold(most, each(select, alive, rows.stop, 0)), most)
-    if c.config.whole:  # Every row of dq must be written, seen or not.
-        start, stop = Int32(0), work.other_tokens
-    if job is None:
-        start, stop = most(start, item.split * order.share), least(stop, (item.split + 1) * order.share)
-    start = select(start < stop, start - divide(start, order.alignment)[1], stop)
-    if job is not None:
-        whole = job.splits * c.config.step
-        share = divide(stop - start + whole - 1, whole)[0] * c.config.step
-        start = least(start + job.split * share, stop)
-        stop = least(start + share, stop)
-    return TileRange(start, over_warp(fold(most, rows.start), most), over_warp(fold(least, rows.stop), least), stop)
+def _range(cut: Cut, rows: Rows, tokens: Values, work: Work, c: Static) -> TileRange:
+    """Queries past the end of storage need no mask, since nothing comes of them."""
+    alive = each(lambda start, stop: start < stop, rows.start, rows.stop)
+    real = c.graphs.own_keys or each(lambda token: token < work.own_tokens, tokens)
+
+    def over(values: Values, counted: Values, pick: Callable[[Value, Value], Value]) -> Value:
+        return over_warp(fold(pick, each(select, counted, values, _FAR if pick is least else 0)), pick)
+
+    start, stop = cut.narrow(over(rows.start, alive, least), over(rows.stop, alive, most))
+    return TileRange(start, over(rows.start, real, most), over(rows.stop, real, least), stop)
 
 
 def _dirtiness(item: Item, work: Work, c: Static) -> Callable[[Value], Value]:

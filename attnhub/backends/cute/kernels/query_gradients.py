@@ -10,12 +10,12 @@ from attnhub.backends.cute.kernels import Value, Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.backward import each_item, pull
 from attnhub.backends.cute.kernels.flow import Var, each, repeat, times, when
-from attnhub.backends.cute.kernels.planner import CLOSES
 from attnhub.backends.cute.kernels.roles import Consumer, divide_roles
 from attnhub.backends.cute.kernels.rows import PADDING
 from attnhub.backends.cute.kernels.scores import Entries, rows_scope
 from attnhub.backends.cute.kernels.softmax import weights
 from attnhub.backends.cute.kernels.stats import Stats
+from attnhub.backends.cute.kernels.steps import CLOSES, Step
 from attnhub.backends.cute.static import Static
 
 
@@ -33,7 +33,7 @@ def query_gradients(maps: Maps, given: Residuals, planes: Planes, factors: Facto
 
             def step(onto: Values | int) -> tuple[Values, Value]:
                 k = me.first.take()
-                taken = me.step(k)
+                taken = Step.read(k.note)
                 me.turns.take()
                 s = tiles.matmul(operands[0], tiles.over_columns(c.walked[0], k.data), c.config.step, c.dtype)
                 v = me.second.take()
@@ -41,7 +41,7 @@ def query_gradients(maps: Maps, given: Residuals, planes: Planes, factors: Facto
                 me.turns.hand_on()
 
                 stats()
-                entries = Entries(at, own, taken, c)
+                entries = Entries(at, own, taken, me.bias(k), c)
                 s, slope = entries.scores(tiles.finish(s, still_running=1), factors)
                 p = times(weights(s, factors.to_log2, level(), c.natural), slope)
                 tiles.settle(p, taken.flags)

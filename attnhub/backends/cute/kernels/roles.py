@@ -1,28 +1,31 @@
 """Divides a block's warps, and has what the consumers of every kernel share.
 
 The first warpgroup keeps few registers. In it, one warp plans steps, one loads their tiles and one stores results, or
-else two transpose an fp8 v. Each other warpgroup is a consumer, which owns 64 rows and does all the arithmetic.
+else two transpose an fp8 v. Then come the consumers, which own 64 rows each and do the arithmetic, and any helpers.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import cute
 
 from attnhub.backends.cute.arguments import Maps, Tokens, Work
+from attnhub.backends.cute.blocks import GROUP
 from attnhub.backends.cute.kernels import Value, Values, tiles, transfers
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import each, select, times, when
 from attnhub.backends.cute.kernels.jobs import Delivery
 from attnhub.backends.cute.kernels.pipeline import CONSUMERS, TRANSPOSERS, Cursor, Shared, Stage, Turns
-from attnhub.backends.cute.kernels.planner import Item, Step, plan
+from attnhub.backends.cute.kernels.planner import plan
 from attnhub.backends.cute.kernels.rows import Rows, rows_of
+from attnhub.backends.cute.kernels.steps import Item
 from attnhub.backends.cute.kernels.tiles import Operand
 from attnhub.backends.cute.kernels.transposer import in_order, transpose
-from attnhub.backends.cute.static import GROUP, Static
+from attnhub.backends.cute.static import Static
 from attnhub.plugin import ITEM_SIZES
 
 
@@ -57,15 +60,7 @@ class Consumer:
         self.warp = warp & 3 if c.config.paired else warp  # owns 16 rows
         self._maps, self._work, self._c = maps, work, c
         self.own, self.first, self.second = map(Cursor, (shared.own, shared.walked[0], shared.second))
-        self.turns = Turns(self.group, c)
-
-    def item(self, stage: Stage) -> Item:
-        slot, token, head, split = hw.load(stage.note, Int32, 4)
-        return Item(slot, token, head, hw.uniform(split))
-
-    def step(self, stage: Stage) -> Step:
-        slot, token, head, flags = hw.load(stage.note, Int32, 4)
-        return Step(slot, token, head, hw.uniform(flags))
+        self.turns, self._aside = Turns(self.group, c), Cursor(shared.aside, writes=True)
 
     def owned(self, item: Item, rows: Rows | None = None) -> Owned:
         fold, lanes = self._c.own[0].fold, tiles.own_rows(self.warp)
@@ -78,6 +73,11 @@ class Consumer:
         placed = zip(self._c.own, transfers.own_addresses(stage, self._c), strict=True)
         return [tiles.over_columns(tile, address, 64 * (self.warp >> 2)) for tile, address in placed]
 
+    def bias(self, stage: Stage) -> Values | None:
+        """The thread's entries of a step, in pairs."""
+        c, read = self._c, tiles.read_columns if self._c.graphs.own_keys else tiles.read
+        return None if c.graphs.bias is None else read(c.bias, transfers.bias_address(stage, c), self.warp)
+
     def meet(self) -> None:
         hw.sync(CONSUMERS, GROUP * self._c.config.groups)
 
@@ -86,7 +86,9 @@ class Consumer:
 
         They go through the item's own stage, in which a warp overwrites only the rows that it alone has read.
         """
-        c, addresses = self._c, transfers.own_addresses(stage, self._c)
+        c, addresses = self._c, transfers.result_addresses(self.shared, stage, self._c)
+        if c.aside_bytes:
+            self._aside.take()
         for n, (values, factor) in results.items():
             if c.direct:
                 self._store(self._maps.results[n], item, values, factor)
@@ -111,7 +113,13 @@ class Consumer:
                         hw.store_as(first + 4 * together * size * n, adjacent, dtype)
 
 
-def divide_roles(consume: Callable[[Consumer], None], maps: Maps, work: Work, c: Static) -> None:
+def divide_roles(
+    consume: Callable[[Consumer], None],
+    maps: Maps,
+    work: Work,
+    c: Static,
+    helpers: Sequence[Callable[[Shared], None]] = (),
+) -> None:
     warp = hw.uniform(hw.thread() >> 5)
     with when(hw.thread() == 32):
         for descriptor in (*maps.own, *maps.walked):
@@ -120,7 +128,7 @@ def divide_roles(consume: Callable[[Consumer], None], maps: Maps, work: Work, c:
     hw.follow_last_kernel()
 
     def producers() -> None:
-        cute.arch.setmaxregister_decrease(c.config.producer_registers)
+        cute.arch.setmaxregister_decrease(c.config.producer)
         with when(warp == 0):
             plan(shared.planned, lambda item: transfers.prefetch(item, maps, c), work, c)
         with when(warp == 1):
@@ -136,4 +144,12 @@ def divide_roles(consume: Callable[[Consumer], None], maps: Maps, work: Work, c:
         cute.arch.setmaxregister_increase(c.config.consumer_registers)
         consume(Consumer(shared, warp - 4, maps, work, c))
 
-    cutlass.if_generate(warp < 4, producers, consumers)
+    def helper(n: int) -> None:
+        cute.arch.setmaxregister_decrease(c.config.helpers[n])
+        helpers[n](shared)
+
+    def one_of(roles: Sequence[Callable[[], None]], stop: int) -> None:
+        cutlass.if_generate(warp < stop, roles[0], lambda: one_of(roles[1:], stop + 4)) if roles[1:] else roles[0]()
+
+    others: list[Callable[[], None]] = [functools.partial(helper, n) for n in range(len(c.config.helpers))]
+    cutlass.if_generate(warp < 4, producers, lambda: one_of([consumers, *others], 4 + 4 * c.config.groups))

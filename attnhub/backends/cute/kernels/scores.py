@@ -16,8 +16,8 @@ from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import array, each, either, fold, least, most, select, times
 from attnhub.backends.cute.kernels.graph import Scope
-from attnhub.backends.cute.kernels.planner import PARTIAL, REST, Step
 from attnhub.backends.cute.kernels.roles import Owned
+from attnhub.backends.cute.kernels.steps import PARTIAL, REST, Step
 from attnhub.backends.cute.static import Static
 from attnhub.plugin import Expr, expr
 
@@ -36,7 +36,8 @@ def rows_scope(own: Owned, work: Work, c: Static) -> Scope:
 class Entries:
     """A thread's entries of one step. Make it while the step's matmul runs: it works out the mask, a bit an entry."""
 
-    def __init__(self, rows: Scope, own: Owned, step: Step, c: Static) -> None:
+    def __init__(self, rows: Scope, own: Owned, step: Step, bias: Values | None, c: Static) -> None:
+        self._bias = bias
         self._c, self._at, self.masked = c, rows.given(**_columns(step, c)), step.has(PARTIAL | REST)
         everything = array([Int32(-1)] * (2 * -(-c.config.step // 128)), 2, -1)
         self._words = either(step.has(PARTIAL), lambda: _within_ranges(own, step, c), everything)
@@ -92,12 +93,27 @@ class Entries:
         return array(itertools.chain.from_iterable(parts), 2, -1)
 
     def _scoring(self, score: Expr) -> Scope:
-        """Adding to one float takes a quarter of the time of adding to an integer and converting each sum."""
-        index = expr.i if self._c.graphs.own_keys else expr.j
-        if (as_float := expr.apply("to_float", index)) not in expr.walk([score]):
-            return self._at
-        first = each(Float32, self._at.given()(index)[:, :1])
-        return self._at.knowing(as_float, each(operator.add, first, _fixed(self._c) // self._c.walked[0].fold * 1.0))
+        """With the step's bias, and with its tokens as floats.
+
+        Adding to one float takes a quarter of the time of adding to an integer and converting each sum.
+        """
+        graphs, at = self._c.graphs, self._at
+        if graphs.bias is not None and self._bias is not None:
+            dtype = graphs.arrays[graphs.bias.value].dtype
+            entries = (x for pair in self._bias.ravel() for x in hw.unpack(pair, dtype))
+            at = at.knowing(graphs.bias, array(entries, 2, -1))
+        index = expr.i if graphs.own_keys else expr.j
+        as_float, parts = expr.apply("to_float", index), list(expr.walk([score]))
+        if as_float not in parts:
+            return at
+        first, fixed = each(Float32, at.given()(index)[:, :1]), _fixed(self._c) // self._c.walked[0].fold * 1.0
+        at = at.knowing(as_float, each(operator.add, first, fixed))
+        for part in (x for x in parts if x.op == "sub" and as_float in x.args):  # A distance takes one addition too.
+            leads = part.args[0] is as_float
+            if (other := part.args[leads]).op == "to_float" and other.reads.isdisjoint({index.value, "s"}):
+                start = each(operator.sub, *(first, at.given()(other))[:: 1 if leads else -1])
+                at = at.knowing(part, each(operator.add if leads else operator.sub, start, fixed))
+        return at
 
 
 def _fixed(c: Static) -> Values:

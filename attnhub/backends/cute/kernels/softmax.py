@@ -14,11 +14,12 @@ from cutlass import Float32, Int32, cute
 
 from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.flow import Var, array, each, fold, select, when
+from attnhub.backends.cute.kernels.flow import Var, array, each, fold, select, times, when
 from attnhub.backends.cute.kernels.graph import LOG2_E
 
 _SLACK = 5.0  # by which a row's max may outgrow its level before the sums are rescaled
 _LARGEST = 8192.0  # that a thread's weights of one step may add up to, well within float16
+_SMALL = 1024.0  # A natural level within so much of 0 is rounded to base 2 without harm.
 
 
 def level_of(s: Value, to_log2: Value, natural: bool) -> Value:
@@ -67,23 +68,26 @@ class Softmax:
         rescale, grew = Var(array([Float32(1.0)] * 2, 2, 1)), Var(Int32(0))
         sums = Var(self._sum.get())
 
-        def weigh(s: Values) -> Values:
-            p = weights(s, to_log2, self._shift.get(), self._natural)
+        def weigh(s: Values, small: bool) -> Values:
+            if small and self._natural:
+                p = weights(s, LOG2_E, times(self._shift.get(), LOG2_E), False)
+            else:
+                p = weights(s, to_log2, self._shift.get(), self._natural)
             keep(p)
             sums.set(over_rows(operator.add, p))
             return sums.get()
 
         self._wary.set(select(masked, 1, self._wary.get()))
         with when(self._wary.get() == 0):
-            self._wary.set(_any(each(lambda x: x > _LARGEST, weigh(scores(True)))))
+            self._wary.set(_any(each(lambda x: x > _LARGEST, weigh(scores(True), True))))
         with when(self._wary.get() != 0):
             s = scores(False)
             old, new = self._level.get(), self._highest(s, to_log2)
             grows = each(lambda a, b: b > a + _SLACK, old, new)
             rescale.set(self._move_to(each(select, grows, new, old)))
-            weigh(s)
+            weigh(s, False)
             grew.set(_any(each(lambda x, level: x & (level != -math.inf), grows, old)))
-            self._wary.set(_any(each(lambda level: level == -math.inf, self._level.get())) | (grew.get() != 0))
+            self._wary.set(_any(each(self._unfit, self._level.get())) | (grew.get() != 0))
         self._sum.set(each(hw.fma, self._sum.get(), rescale.get(), sums.get()))
         return rescale.get(), grew.get() != 0
 
@@ -100,6 +104,10 @@ class Softmax:
         keep(p)
         self._sum.set(each(hw.fma, self._sum.get(), rescale, over_rows(operator.add, p)))
         return rescale
+
+    def _unfit(self, level: Value) -> Value:
+        """For a step that does not look first."""
+        return cute.math.abs(level) > _SMALL if self._natural else level == -math.inf
 
     def _highest(self, s: Values, to_log2: Values) -> Values:
         row_max = over_quad(cute.arch.fmax, over_rows(cute.arch.fmax, s, chains=4))

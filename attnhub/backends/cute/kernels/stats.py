@@ -59,20 +59,29 @@ def plane_of(planes: Planes, slot: Value, head: Value, c: Static) -> Value:
     return Int64(slot) * planes.folds + divide(head, c.fold)[0]
 
 
-def prepare(given: Residuals, planes: Planes, dq: Value, data: Data, c: Static) -> None:
-    """For the pass that has no kernel of its own for dq: the stats, and zeros for `dq`. A warp takes 8 rows."""
+def block_of(planes: Planes, threads: Value) -> tuple[Value, Value, Value]:
+    """For a kernel with so many threads for each plane: the slot, the fold of heads, and the block's number there.
+
+    Folds go fastest, as a token's heads tend to lie side by side.
+    """
+    size = cute.arch.block_dim()[0]
+    rest, heads = divide(cute.arch.block_idx()[0], planes.folds)
+    slot, block = divide(rest, divide(threads + size - 1, size)[0])
+    return slot, heads, block
+
+
+def prepare(given: Residuals, planes: Planes, dq: Value | None, data: Data, c: Static) -> None:
+    """For a pass that has no kernel of its own for dq: the stats, and zeros for `dq`. A warp takes 8 rows."""
     hw.follow_last_kernel()
-    warps = cute.arch.block_dim()[0] >> 5
-    plane, block = divide(cute.arch.block_idx()[0], divide(planes.rows + 8 * warps - 1, 8 * warps)[0])
-    slot, heads = divide(plane, planes.folds)
+    warps, (slot, heads, block) = cute.arch.block_dim()[0] >> 5, block_of(planes, 4 * planes.rows)
     first = 8 * (block * warps + (hw.thread() >> 5))
     row = first + (hw.lane() >> 2)
     stats = Stats(given, planes, slot, heads * c.fold, array([row]), c)
     used = scope_of(data, c.graphs, "q", slot, divide(row, c.fold)[0])(valid("q"))
     stats.levels(used)
     stats.minus_deltas()
-    for columns in range(-(-c.d // 16)):
-        address = dq_address(dq, planes, Int64(plane), first, columns, c) + 16 * hw.lane()
+    for columns in range(0 if dq is None else -(-c.d // 16)):
+        address = dq_address(dq, planes, plane_of(planes, slot, heads * c.fold, c), first, columns, c) + 16 * hw.lane()
         hw.store(address, [Int32(0)] * 4, only_if=first < planes.rows)
 
 

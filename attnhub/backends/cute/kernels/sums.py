@@ -13,7 +13,7 @@ from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import Var, array, count, divide, each, fold, least, select, when
 from attnhub.backends.cute.kernels.graph import LOG2_E, Scope
 from attnhub.backends.cute.kernels.softmax import weights
-from attnhub.backends.cute.kernels.stats import dq_address, plane_of
+from attnhub.backends.cute.kernels.stats import block_of, dq_address, plane_of
 from attnhub.backends.cute.static import ROW_BLOCK, Static
 from attnhub.plugin import ITEM_SIZES
 
@@ -24,12 +24,11 @@ def round_dq(sums: Value, planes: Planes, dq: Tokens, scale: Value, c: Static) -
     """Scales the float32 dq, and puts it in order. A thread takes two rows of one block."""
     hw.follow_last_kernel()
     threads, across = cute.arch.block_dim()[0], -(-c.d // 16)
-    needed = divide(planes.rows, ROW_BLOCK)[0] * (4 * across)
-    plane, part = divide(cute.arch.block_idx()[0], divide(needed + threads - 1, threads)[0])
-    (slot, heads), pair = divide(plane, planes.folds), hw.thread() & 3
+    slot, heads, part = block_of(planes, divide(planes.rows, ROW_BLOCK)[0] * (4 * across))
+    plane, pair = plane_of(planes, slot, heads * c.fold, c), hw.thread() & 3
     down, columns = divide((part * threads + hw.thread()) >> 2, across)
     with when(down * ROW_BLOCK < planes.rows):
-        source = dq_address(sums, planes, Int64(plane), down * ROW_BLOCK, columns, c) + 16 * pair
+        source = dq_address(sums, planes, plane, down * ROW_BLOCK, columns, c) + 16 * pair
         block = array((x for n in range(8) for x in hw.load(source, Float32, 4, 64 * n)), 8, 2, 2)
         for n, halves in enumerate(each(operator.mul, block, scale).transpose(2, 1, 0)):
             token, head = divide(down * ROW_BLOCK + 2 * pair + n, c.fold)

@@ -22,7 +22,7 @@ def survey(works: tuple[Work, ...], counts: tuple[Value, ...], statics: tuple[St
     token = block * SURVEYED + hw.thread()
     for work, blocks, c in zip(works, counts, statics, strict=True):
         graphs = c.graphs
-        hw.store(work.tickets, [Int32(0)], only_if=token == 0)
+        hw.store(work.tickets, [Int32(0)], only_if=(token == 0) & (work.order.dealt == 0))
         if work.rows is not None:
             with when((block <= divide(work.own_tokens, SURVEYED)[0]) & (token < work.own_tokens)):
                 rows = solve(scope_of(work.data, graphs, graphs.own, 0, token), graphs)

@@ -64,12 +64,12 @@ def matmul(a: Operand | Values, b: Operand, onto: Values | int, dtype: str, adds
             f"{1 if n else f'${size}'}, 1, 1{flips};"
         )
     code = "\n".join(["{ .reg .b32 low; .reg .b64 a, b;", *lines, "wgmma.commit_group.sync.aligned; }"])
-    return shaped(ptx(code, *inputs, gives=[Float32] * size) if fresh else ptx(code, *inputs, changes=_flat(onto)))
+    return _shaped(ptx(code, *inputs, gives=[Float32] * size) if fresh else ptx(code, *inputs, changes=_flat(onto)))
 
 
 def finish(result: Values, still_running: int = 0) -> Values:
     """Waits for a matmul, given how many were started after it."""
-    return shaped(ptx(f"wgmma.wait_group.sync.aligned {still_running};", changes=_flat(result)))
+    return _shaped(ptx(f"wgmma.wait_group.sync.aligned {still_running};", changes=_flat(result)))
 
 
 def settle(x: Values, never_negative: Value) -> None:
@@ -81,10 +81,14 @@ def settle(x: Values, never_negative: Value) -> None:
         spill(never_negative, x)
 
 
-def spill(address: Value, x: Values) -> None:
-    """To shared memory, four registers at a time, where each lane's address is 16 bytes after the last's."""
+def spill(address: Value, x: Values, offset: int = 0) -> None:
+    """To memory, four registers at a time, where each lane's address is 16 bytes after the last's."""
     for n, four in enumerate(array(_flat(x), -1, 4)):
-        hw.store(address, four, 512 * n)
+        hw.store(address, four, offset + 512 * n)
+
+
+def unspill(address: Value, columns: int, offset: int = 0) -> Values:
+    return _shaped([x for n in range(columns // 8) for x in hw.load(address, Float32, 4, offset + 512 * n)])
 
 
 def packed(x: Values, dtype: str) -> Values:
@@ -105,6 +109,19 @@ def write(tile: Tile, address: Value, warp: Value, pairs: Values) -> None:
     """A warp's 16 rows."""
     for n, at in enumerate(_matrix_rows(tile, address, warp)):
         ptx(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {hw.names(1, 4)};", at, *_flat(pairs)[4 * n : 4 * n + 4])
+
+
+def read(tile: Tile, address: Value, warp: Value) -> Values:
+    """A warp's 16 rows, in pairs."""
+    code = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {hw.names(0, 4)}, [$4];"
+    return array((x for at in _matrix_rows(tile, address, warp) for x in ptx(code, at, gives=[Int32] * 4)), -1, 2).T
+
+
+def read_columns(tile: Tile, address: Value, warp: Value) -> Values:
+    """Likewise, with the warp's 16 columns as its rows."""
+    starts = range(0, tile.rows, 32)
+    pairs = (x for n in (0, 1) for row in starts for x in read_transposed(tile, address, row, 2 * warp + n))
+    return array(pairs, 2, -1)[:, : tile.rows // 8]
 
 
 def read_transposed(tile: Tile, address: Value, first_row: int, chunk: Value) -> list[Value]:
@@ -148,5 +165,5 @@ def _flat(x: Values) -> list[Value]:
     return list(x.reshape(2, -1, together).transpose(1, 0, 2).ravel())
 
 
-def shaped(registers: list[Value]) -> Values:
+def _shaped(registers: list[Value]) -> Values:
     return array(registers, -1, 2, 2).transpose(1, 0, 2).reshape(2, -1)

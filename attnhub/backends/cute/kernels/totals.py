@@ -32,7 +32,7 @@ class Total:
         )
 
     def finish(self, product: Values) -> None:
-        self.values.set(tiles.finish(product))
+        self.values.set(product)
 
     def move_on(self, delivered: Value) -> None:
         with when(self._grew):
@@ -54,7 +54,7 @@ class Fp8Total(Total):
         self._rescale = self._softmax.absorb_for_fp8(entries.scores(s, factors)[0], to_log2, keep)
 
     def finish(self, product: Values) -> None:
-        self.values.set(each(hw.fma, self.values.get(), self._pending.get(), tiles.finish(product)))
+        self.values.set(each(hw.fma, self.values.get(), self._pending.get(), product))
 
     def move_on(self, delivered: Value) -> None:
         self._pending.set(self._rescale)

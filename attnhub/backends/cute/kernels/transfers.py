@@ -13,8 +13,8 @@ from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import Var, array, count, divide, repeat, select, when
 from attnhub.backends.cute.kernels.pages import locate
 from attnhub.backends.cute.kernels.pipeline import Cursor, Shared, Stage
-from attnhub.backends.cute.kernels.planner import DIRTY, DONE, OPENS, OWN_DIRTY, Item, Step, nowhere
 from attnhub.backends.cute.kernels.rows import scope_of, valid
+from attnhub.backends.cute.kernels.steps import DIRTY, DONE, OPENS, OWN_DIRTY, Item, Step, nowhere
 from attnhub.backends.cute.static import Static, Tile
 
 
@@ -22,9 +22,18 @@ def own_addresses(stage: Stage, c: Static) -> list[Value]:
     return [stage.data + offset for offset in accumulate(c.own_sizes[:-1], initial=0)]
 
 
+def result_addresses(shared: Shared, stage: Stage, c: Static) -> list[Value]:
+    first, *rest = own_addresses(stage, c)
+    return [shared.aside.data if c.aside_bytes else first, *rest]
+
+
 def stats_address(shared: Shared, stage: Stage, c: Static) -> Value:
     """They arrive with the first walked tile: all the levels, then all the deltas."""
     return shared.stats + stage.n * c.stats_bytes
+
+
+def bias_address(stage: Stage, c: Static) -> Value:
+    return stage.data + c.walked[0].size
 
 
 def load(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
@@ -38,11 +47,12 @@ def load(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
         stage: Stage, at: Item | Step, parts: Sequence[tuple[Tile, Value, Value]], dirty: Value, runs: Values = None
     ) -> None:
         """Unused storage may hold NaN, which a weight of 0 would not hide. So a dirty tile is cleaned first."""
-        with_stats = c.stats_bytes * (stage.ring is shared.walked[0] and maps.stats is not None)
+        leads = stage.ring is shared.walked[0]
+        with_stats, with_bias = c.stats_bytes * (leads and maps.stats is not None), c.bias.size * leads
         barrier = stage.full if dirty is None else select(dirty, Stage(shared.landed, 0).full, stage.full)
         if stage.ring.note_size:
             hw.store(stage.note, at, only_if=hw.elected())
-        hw.arrive(barrier, sum(tile.size for tile, _, _ in parts) + with_stats)
+        hw.arrive(barrier, sum(tile.size for tile, _, _ in parts) + with_stats + with_bias)
         for n in range(1 if runs is None else c.config.step // c.run):
             source = at
             if runs is not None:
@@ -56,6 +66,11 @@ def load(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
             with when(hw.elected()):
                 corner = [at.token * c.fold, Int32(0), divide(at.head, c.fold)[0], at.slot]
                 hw.copy_in(stats_address(shared, stage, c), maps.stats, corner, barrier)
+        if with_bias:
+            queries, keys = (at, item) if c.graphs.own_keys else (item, at)
+            with when(hw.elected()):
+                for panel, corner in _panels(c.bias, bias_address(stage, c), queries, c, keys.token):
+                    hw.copy_in(panel, maps.bias, corner, barrier)
         if dirty is not None:
             with when(dirty):
                 landed.take()
@@ -87,19 +102,24 @@ def load(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
 
 
 def store(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
-    """The results of each split have slots of their own."""
+    """A chain's tile whose results belong to another has a split of 1."""
     cursor = Cursor(shared.own)
     with repeat() as again:
         phase, stage = cursor.phase.get(), cursor.take()
         item = Item(*hw.load(stage.note, Int32, 4))
         with when(item.split >= 0):
             hw.wait(stage.ready, phase)
-            with when(hw.elected()):
-                for tile, address, descriptor in zip(c.results, own_addresses(stage, c), maps.results, strict=False):
+            with when(item.split == 0), when(hw.elected()):
+                for tile, address, descriptor in zip(
+                    c.results, result_addresses(shared, stage, c), maps.results, strict=False
+                ):
                     for panel, corner in _panels(tile, address, item, c):
                         hw.copy_out(panel, descriptor, corner)
+                hw.commit_copies()
                 hw.wait_until_copied_out()
             hw.arrive(stage.empty)
+            if c.aside_bytes:
+                hw.arrive(Stage(shared.aside, 0).empty)
         again(item.split >= 0)
 
 
@@ -111,9 +131,11 @@ def prefetch(item: Item, maps: Maps, c: Static) -> None:
                 hw.prefetch_tile(descriptor, corner)
 
 
-def _panels(tile: Tile, address: Value, at: Item | Step, c: Static) -> list[tuple[Value, list[Value]]]:
+def _panels(
+    tile: Tile, address: Value, at: Item | Step, c: Static, column: Value = 0
+) -> list[tuple[Value, list[Value]]]:
     return [
-        (address + n * tile.panel_bytes, c.corner(Int32(n * tile.panel), at.head, at.token, at.slot))
+        (address + n * tile.panel_bytes, c.corner(Int32(column + n * tile.panel), at.head, at.token, at.slot))
         for n in range(tile.panels)
     ]
 

@@ -12,7 +12,7 @@ from attnhub.backends.cute.kernels import Value, Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import array, count, repeat
 from attnhub.backends.cute.kernels.pipeline import TRANSPOSERS, Cursor, Shared
-from attnhub.backends.cute.kernels.planner import DONE, Step
+from attnhub.backends.cute.kernels.steps import DONE, Step
 from attnhub.backends.cute.static import Static
 
 

@@ -1,0 +1,84 @@
+"""How a kernel's blocks are made up: their warpgroups, registers and stages."""
+
+from __future__ import annotations
+
+import dataclasses
+
+GROUP = 128  # threads in a warpgroup
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    rows: int  # that a block owns: 64 for each consumer warpgroup
+    step: int  # the other side's rows in one step
+    own_stages: int
+    stages: int  # of the other side's
+    _: dataclasses.KW_ONLY
+    resident: int = 1  # blocks on one multiprocessor
+    producer: int = 40  # that warpgroup's registers
+    turns: bool = False  # the groups take turns at the tensor cores
+    serial: bool = (
+        False  # a forward softmax runs under no matmul of its own group, which saves registers for more groups
+    )
+    paired: bool = False  # two groups own the same 64 keys, one for dk and one for dv
+    whole: bool = False  # a block owns all of a sequence's keys, so it finds the stats itself and its dq is final
+    helpers: tuple[
+        int, ...
+    ] = ()  # the registers of a group that follows a `Chain`'s dq, and of one that finds the stats
+    broad: bool = False  # panels have 64 columns even if that wastes memory: TMA's time goes by rows, not bytes
+    jobs: int = 0  # for each resident block, into which the device cuts the forward pass; 0 for none
+
+    def __str__(self) -> str:
+        marks = f"x{self.resident}" * (self.resident > 1) + "t" * self.turns + "n" * self.serial + "p" * self.paired
+        marks += "w" * self.whole + "".join(f"h{x}" for x in self.helpers) + "b" * self.broad
+        return f"{self.rows}x{self.step}s{self.own_stages}{self.stages}r{self.producer}{marks}" + f"j{self.jobs}" * (
+            self.jobs > 0
+        )
+
+    @property
+    def groups(self) -> int:
+        return self.rows // 64 + self.paired
+
+    @property
+    def chained(self) -> bool:
+        return bool(self.helpers)
+
+    @property
+    def finishes_dq(self) -> bool:
+        return self.whole or self.chained
+
+    @property
+    def stats_helper(self) -> bool:
+        return len(self.helpers) > 1
+
+    @property
+    def helper_rows(self) -> int:
+        """In one product for dq."""
+        return (self.helpers[0] - 40) // 8 * 16
+
+    @property
+    def threads(self) -> int:
+        return GROUP * (1 + self.groups + len(self.helpers))
+
+    @property
+    def registers_at_launch(self) -> int:
+        return min(65536 // (self.threads * self.resident) // 8 * 8, 248)
+
+    @property
+    def consumer_registers(self) -> int:
+        left = self.registers_at_launch * self.threads // GROUP - self.producer - sum(self.helpers)
+        return min(left // self.groups // 8 * 8, 248)
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardConfig:
+    dq: Config | None  # None has the kernel of dk and dv make dq as well
+    dkv: Config
+
+    def __str__(self) -> str:
+        return f"dq+dkv:{self.dkv}" if self.dq is None else f"dq:{self.dq},dkv:{self.dkv}"
+
+    @property
+    def kernels(self) -> list[tuple[tuple[str, ...], Config]]:
+        """What each makes."""
+        return [(("dq", "dk", "dv"), self.dkv)] if self.dq is None else [(("dq",), self.dq), (("dk", "dv"), self.dkv)]
