@@ -1,9 +1,13 @@
 """Every configuration of the CuTe kernels against the oracle. The conformance suite meets only the chosen ones."""
 
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from cute_calls import CALLS
 
+import attnhub
 from attnhub.backends.cute import configs
 from attnhub.frameworks import torch_eager
 from attnhub_conformance import reproduce
@@ -27,3 +31,12 @@ def test_every_candidate_matches_the_oracle(name, monkeypatch):
         torch_eager.forget()
         assert 0 < reproduce(CALLS[name], "cute", "torch", "cuda") <= 1, f"candidate {turn}"
         turn += 1
+
+
+def test_a_small_call_can_be_a_threads_first_use_of_the_gpu():
+    q = torch.randn(1, 64, 2, 64, dtype=torch.bfloat16, device="cuda")
+    attend = functools.partial(attnhub.attention, attnhub.Spec(), q, q, q, backend="cute")
+    expected, _ = attend(), attend()  # The second leaves a free block, so that the thread allocates nothing.
+    del _
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(attend).result(), expected)

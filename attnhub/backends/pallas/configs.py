@@ -76,7 +76,7 @@ def _forward_configs(p: Problem) -> list[ForwardConfig]:
         lean = p.score is None and p.dropout is None and key_ranges(p.mask).rest is None
         return [*[ForwardConfig(192, 128)] * lean, ForwardConfig(128, 128), ForwardConfig(64, 64)]
     if d <= 2 and d_v <= 2:
-        return [ForwardConfig(128, 128), ForwardConfig(64, 64)]
+        return [ForwardConfig(128, 128), ForwardConfig(128, 64), ForwardConfig(64, 64)]
     return [ForwardConfig(128, 96 if 16 * d + 24 * (d + d_v) <= 192 else 64, q_stages=1)]
 
 
@@ -91,9 +91,9 @@ def _backward_configs(p: Problem) -> list[BackwardConfig]:
 
 
 def _forward_time(p: Problem, c: ForwardConfig) -> float:
-    step = 2.76e-7 * max(c.tile_q, 110) * c.tile_k * (used(p.d) + used(p.d_v) + 90 + _entry_cost(p))
+    step = 2.55e-7 * max(c.tile_q, 110) * c.tile_k * (used(p.d) + used(p.d_v) + 90 + _entry_cost(p))
     steps = _steps(p, p.keys_per_query, c.tile_q, c.tile_k)
-    return _time(p, _tasks(p, p.hq, p.sq, c.tile_q), 1.5 + steps * step)
+    return _time(p, _tasks(p, p.hq, p.sq, c.tile_q), 1.2 + steps * (step + 0.1) + step / 2)
 
 
 def _backward_time(p: Problem, c: BackwardConfig) -> float:

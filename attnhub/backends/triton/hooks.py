@@ -172,7 +172,10 @@ class Hooks:
             source += self._function("scales", "b, own", self._graphs.scales)
         if score is not None and self._graphs.held is not None:
             (bias,) = (part for part in expr.walk([score]) if part.op == "load" and part.value == self._graphs.held)
-            source += self._function("bias", "b, own, other", bias)
+            tile = bias  # Where it is all that the score adds, its hidden entries are found once too.
+            if score.op == "where" and score.args[1] is expr.HIDDEN and score.args[2] is expr.s + bias:
+                tile, score = expr.where(score.args[0], expr.HIDDEN, bias), score.args[2]
+            source += self._function("bias", "b, own, other", tile)
             (score,) = expr.rewrite([score], lambda part, _: expr.node("number", "float", -1) if part is bias else None)
         if score is not None:
             source += self._function("score", "b, own, other, s", [score, derivative(score)], {"s": "s"})

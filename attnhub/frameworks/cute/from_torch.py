@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 
+from cuda.bindings import runtime
 from torch import Tensor
 
 from attnhub.frameworks.buffers import STREAM, Call
@@ -14,6 +16,24 @@ from attnhub.frameworks.torch_runner import runner
 from attnhub.spec.problem import Device
 
 
+class _Thread(threading.local):
+    """Encoding a TMA descriptor aborts in a thread with no CUDA context, such as a new one of autograd's."""
+
+    def __init__(self) -> None:
+        self._entered = False
+
+    def enter(self, ordinal: int) -> None:
+        if not self._entered:
+            (status,) = runtime.cudaSetDevice(ordinal)
+            if status != runtime.cudaError_t.cudaSuccess:
+                raise RuntimeError(f"CUDA device {ordinal} cannot be used from this thread: {status.name}.")
+            self._entered = True
+
+
+_thread = _Thread()
+
+
 def bind(program: Program, device: Device) -> Callable[[Sequence[Tensor]], list[Tensor | None]]:
     fixed, arguments = outline(program.launches)
-    return runner(program.inputs, [Call(function_for(fixed), [STREAM, *arguments])], program.results, device)
+    calls = [Call(_thread.enter, [device.ordinal]), Call(function_for(fixed), [STREAM, *arguments])]
+    return runner(program.inputs, calls, program.results, device)

@@ -25,6 +25,10 @@ _MORE: dict[str, dict[str, Any]] = {
     "causal-64-grouped": {"hq": 4, "hk": 1, "d": 64, "mask": "causal"},
     "causal-256": {"hq": 2, "hk": 1, "d": 256, "mask": "causal"},
     "window-128": {"hq": 4, "hk": 1, "d": 128, "mask": "window"},
+    "window-64": {"hq": 1, "d": 64, "mask": "window"},
+    "documents-64": {"hq": 1, "d": 64, "mask": "documents", "lengths": (1, 1)},
+    "padded-64": {"hq": 2, "hk": 1, "d": 64, "mask": "padded", "lengths": (1, 1)},
+    "bias-128": {"hq": 4, "hk": 1, "d": 128, "bias": True},
     "packed-128": {"hq": 1, "d": 128, "packed": True, "lengths": (1, 1)},
     "float32-64": {"hq": 1, "d": 64, "dtype": "float32", "mask": "causal"},
     "decode-64": {"hq": 1, "d": 64, "train": False},
@@ -103,8 +107,8 @@ def _draw(model: Case, count: int, rng: random.Random) -> Family:
 
 
 def _has_one_length(model: Case) -> bool:
-    """Its bias, grid or blocks are sized for the workload's length, so only its batch and heads are drawn."""
-    return model.bias or model.mask in ("neighborhood", "selected", "dilated", "padded")
+    """Its grid, blocks or window are sized for the workload's length, so only its batch and heads are drawn."""
+    return model.mask in ("neighborhood", "selected", "dilated")
 
 
 def _smaller_batch(model: Case, amount: float) -> Case:
@@ -118,11 +122,12 @@ def _strata(count: int, rng: random.Random) -> Sequence[float]:
 
 def _prefill_shape(model: Case, length: float, amount: float, rng: random.Random) -> Case:
     group, width = model.hq // model.hk, model.d + model.dv
-    sq = sk = model_length(16, 4096, length, rng) if model.ragged else model_length(32, 16384, length, rng)
+    longest = 2048 if model.bias else 16384
+    sq = sk = model_length(16, 4096, length, rng) if model.ragged else model_length(32, longest, length, rng)
     if model.mask == "compressed":
         sk = max(sq // 16, 2)
     elif model.mask == "none" and not model.ragged and rng.random() < 0.3:
-        sk = model_length(32, 4096, rng.random(), rng)
+        sk = model_length(32, min(longest, 4096), rng.random(), rng)
     window = model_length(16, max(sq, 16), rng.random(), rng) - 1 if model.mask == "window" else 0
     keys = min(sk, window + 1) if window else sk / (1 if model.mask == "none" else 2)
     flops = MOST_FLOPS / (30 if model.dtype == "float32" else 1)
@@ -133,6 +138,8 @@ def _prefill_shape(model: Case, length: float, amount: float, rng: random.Random
     if model.ragged:
         tokens = sq * max(pairs // hk, 2)
         sizes = {"b": 1, "sq": tokens, "sk": tokens, "lengths": (sq, rng.uniform(0.2, 1.0))}
+    elif model.mask == "padded":
+        sizes["lengths"] = (sq * rng.uniform(0.3, 0.8), rng.uniform(0.2, 1.0))
     prefix = max(int(sq * rng.uniform(0.05, 0.5)), 1) if model.mask == "prefix" else 0
     return replace(model, **sizes, hq=hk * group, hk=hk, window=window, prefix=prefix)
 
