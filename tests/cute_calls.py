@@ -85,6 +85,13 @@ CALLS = {
     "fp8_in_pages": paged(
         Call(0, 0, d=48, d_v=80, dtype=FP8, out_dtype=FP8, softcap=9.0, loss=None), Pages(16), 1, (1500, 1, 33)
     ),
+    "fp8_cache": Call(200, 500, group=2, d=80, d_v=128, kv_dtype=FP8, mask=CAUSAL, align="end", loss=None),
+    "fp8_cache_in_pages": paged(
+        Call(0, 0, group=4, d=128, dtype="bfloat16", kv_dtype=FP8, mask=CAUSAL, loss=None),
+        Pages(16),
+        (70, 1, 0),
+        (900, 33, 5),
+    ),
     "float32_out": Call(130, 300, d=8, out_dtype="float32", loss=None),
     "float64_out": Call(130, 300, d=136, out_dtype="float64", loss=None),
 }

@@ -90,7 +90,20 @@ def on_an_h100(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["few_keys", "packed_with_gaps", "mask_by_head", "every_hook", "dilated", "small_pages", "fp8_in_pages"]
+    "name",
+    [
+        "few_keys",
+        "packed_with_gaps",
+        "mask_by_head",
+        "every_hook",
+        "dilated",
+        "small_pages",
+        "fp8_in_pages",
+        "few_queries",
+        "short_sequences",
+        "bias_in_tiles",
+        "fp8_cache",
+    ],
 )
 def test_calls_lower_from_jax(name, on_an_h100):
     """This fails if what `mlir_private.py` uses of the DSL moves."""

@@ -22,6 +22,7 @@ _FORWARD = Capabilities(
     packages=dict.fromkeys(("cutlass", "tvm_ffi"), "pip install 'attnhub[cute]'"),
 )
 _FP8 = dataclasses.replace(_FORWARD, dtypes={FP8}, head_sizes=range(16, 129, 16))
+_FP8_CACHE = dataclasses.replace(_FORWARD, features={*_FORWARD.features, "fp8_cache"}, head_sizes=range(16, 257, 16))
 _BACKWARD = dataclasses.replace(
     _FORWARD, passes={"backward"}, sizes={}, features=FEATURES - {"array_gradients", "scattered_gradients", "out_dtype"}
 )
@@ -30,7 +31,7 @@ _BACKWARD = dataclasses.replace(
 class Cute(Backend):
     name = "cute"
     api_version = 1
-    capabilities = (_FORWARD, _FP8, _BACKWARD)
+    capabilities = (_FORWARD, _FP8, _FP8_CACHE, _BACKWARD)
     symbolic_sizes = True
 
     @functools.cached_property

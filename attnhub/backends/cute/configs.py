@@ -58,6 +58,10 @@ _FP8 = (
     [_N(128, step, 2, 3, turns=True) for step in (128, 96, 64, 32)],
     [_N(192, 128, 2, 3, producer=32, turns=True)],
 )
+_FP8_CACHE = (
+    [_C(128, step, 1, 2, turns=True) for step in (128, 96, 64, 48, 32)],
+    [_N(192, step, 1, 3, producer=32, turns=True) for step in (128, 80)],
+)
 _DQ = [
     _C(128, 128, 2, 4),
     _C(128, 96, 2, 2, turns=True),
@@ -96,15 +100,16 @@ _PACKED_CHAINS = ([_H(32, 3, 6, helpers=(64, 72))], _CHAINS[1])
 def candidates(p: Problem) -> list[Candidate]:
     p = by_remainder(p)
     offer = _forward if p.which == "forward" else _backward
-    wasteful = panel_for(p.d, p.d_v) < 64 < min(p.d, p.d_v) and p.dtype != FP8
+    wasteful = panel_for(p.d, p.d_v) < 64 < min(p.d, p.d_v) and p.k.dtype != FP8
     found = (config for broad in (False, True)[: 1 + wasteful] for config in offer(p, broad))
     return [Candidate(config, microseconds(p, config)) for config in dict.fromkeys(found)]
 
 
 def _forward(p: Problem, broad: bool) -> list[Config]:
-    plain, cut = (_FP8, [[replace(x, jobs=3) for x in _FP8[0]]]) if p.dtype == FP8 else (_FORWARD, _JOBS)
+    plain: Sequence[Sequence[Config]] = _FORWARD if p.k.dtype != FP8 else _FP8 if p.dtype == FP8 else _FP8_CACHE
+    cut = _JOBS if p.k.dtype != FP8 else [[replace(x, jobs=3) for x in ladder] for ladder in plain]
     ladders = [*(cut if p.pages else (*plain, *cut) if is_decoding(p) else plain)]
-    if p.dtype != FP8 and p.layout != "packed" and not p.pages:
+    if p.k.dtype != FP8 and p.layout != "packed" and not p.pages:
         ladders += [_ONE_STEP] * (144 < p.sk <= 208) + [_ONE_TILE] * (192 < p.sq * p.group <= 512)
     long, *short = (_first(p, broad, ("out",), ladder) for ladder in ladders)
     return [long or ladders[0][-1], *filter(None, short)]
@@ -117,7 +122,8 @@ def _backward(p: Problem, broad: bool) -> list[BackwardConfig]:
         found.append(BackwardConfig(dq, dkv))
     alone = [] if "deterministic" in p.features else [_ADDING_DQ]
     if p.layout == "packed":  # A long sequence takes each chain that it meets over all of its keys.
-        alone += _PACKED_CHAINS if p.sq == p.sk and p.sq * p.group <= 96 * p.b else ()
+        shared = p.sequences.q_start is p.sequences.kv_start
+        alone += _PACKED_CHAINS if shared and p.sq == p.sk and p.sq * p.group <= 96 * p.b else ()
     else:
         alone += [ladder for ladder in _WHOLE if p.sk <= ladder[0].rows]
         alone += _CHAINS if p.sk <= 128 or p.sq * p.group <= _MOST_CHAINED_ROWS else ()

@@ -31,16 +31,29 @@ def static_for(p: Problem, makes: tuple[str, ...], config: Config, *, split: boo
     loads = (p.slots.sinks, p.scales, p.slots.page_table, tiled_bias(p))
     graphs = Graphs.of(*flags, arrays, p.sequences, p.mask, p.score, kept, *loads)
     direct = "float32" if split and not (config.chained and graphs.packed) else None
-    if makes == ("out",) and (config.own_stages == 1 or p.out_dtype != p.dtype or config.jobs or p.dtype == FP8):
+    if makes == ("out",) and (config.own_stages == 1 or p.out_dtype != p.dtype or config.jobs or p.k.dtype == FP8):
         direct = p.out_dtype
     # A warp's 16 rows then hold whole tokens. The rest of a group's heads take tiles of their own.
     fold, run = math.gcd(p.group, 16), math.gcd(p.page_size, config.step, 32) if p.pages else 0
-    return _static(makes, config, graphs, p.dtype, p.d, p.d_v, fold, factors_of(p)[0], direct, run, period_of(p))
+    return _static(
+        makes,
+        config,
+        graphs,
+        p.dtype,
+        p.k.dtype != p.dtype,
+        p.d,
+        p.d_v,
+        fold,
+        factors_of(p)[0],
+        direct,
+        run,
+        period_of(p),
+    )
 
 
 def tiled_bias(p: Problem) -> int | None:
     """The bias's slot, if TMA can bring it in tiles. Otherwise each thread loads its own entries, one by one."""
-    if p.slots.bias is None or period_of(p) > 1 or p.pages:
+    if p.slots.bias is None or period_of(p) > 1 or p.pages or p.k.dtype != p.dtype:
         return None
     info = p.arrays[p.slots.bias]
     whole = len(info.shape) in (2, 4) and info.shape[-2:] == (p.sq, p.sk)
@@ -68,7 +81,7 @@ def schedule(p: Problem, c: Static) -> Schedule:
     links = -(-typical(stored) // tile) if config.chained else 1
     items, mean_steps, longest_steps = items // links, mean_steps * links, longest_steps * links
     if config.chained and c.graphs.packed:  # Short splits repeat more tiles. Long ones spread a long sequence less.
-        splits = max(min(2 * blocks // typical(items), links // 2), -(-links // 8))
+        splits = max(min(3 * blocks // typical(items), links // 2), -(-links // 16))
     elif own_keys:
         splits = _best_splits(typical(items) / blocks, mean_steps, longest_steps, 8 * links)
     elif config.jobs:  # The device decides. This is for the estimate.

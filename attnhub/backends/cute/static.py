@@ -63,6 +63,7 @@ class Static:
     config: Config
     graphs: Graphs
     dtype: str
+    widens: bool  # k and v are fp8, and q is not
     d: int
     d_v: int
     fold: int  # query heads in one tile
@@ -105,9 +106,21 @@ class Static:
         return self.dtype == FP8
 
     @property
-    def transposed(self) -> Tile:
-        """An fp8 v, as the tensor cores need it. See `transposer.py`."""
-        return Tile(self.d_v * self.fp8, self.config.step // 2, 64 if self.config.step > 64 else 32)
+    def converted(self) -> tuple[Tile | None, Tile | None]:
+        """fp8 k and v, where the tensor cores need them in another form. See `converters.py`."""
+        step, panel = self.config.step, panel_for(self.d, self.d_v)
+        if self.widens:
+            return Tile(step, self.d, panel), Tile(step, self.d_v, panel)
+        return None, Tile(self.d_v, step // 2, 64 if step > 64 else 32) if self.fp8 else None
+
+    @property
+    def converted_stages(self) -> int:
+        return 2 if self.widens else self.config.stages
+
+    @property
+    def multiplied(self) -> list[Tile]:
+        """The walked tiles, as the consumers get them."""
+        return [new or old for new, old in zip(self.converted, self.walked, strict=True)]
 
     @property
     def packed_jobs(self) -> bool:
@@ -201,9 +214,10 @@ class Static:
         """With the barriers and notes: 48 bytes for each owned stage, 64 for each walked one, and 608 besides."""
         config, step = self.config, sum(tile.size for tile in (*self.walked, self.bias)) + self.stats_bytes
         staged = config.own_stages * (sum(self.own_sizes) + 48) + config.stages * (step + 64)
-        staged += config.stages * (self.transposed.size + 48) * self.fp8
+        staged += self.converted_stages * sum(tile.size + 64 for tile in self.converted if tile)
         return staged + 2 * self.exchanged_bytes + self.aside_bytes + self.dq_strips * self.dq_bytes + 608
 
     def _tiles(self, rows: int, widths: tuple[int, ...], *, queries: bool) -> tuple[Tile, ...]:
-        panel = 64 if self.config.broad else panel_for(self.d >> self.fp8, self.d_v >> self.fp8)
-        return tuple(Tile(rows, width >> self.fp8, panel, self.fold if queries else 1) for width in widths)
+        halved = self.fp8 or (self.widens and not queries)
+        panel = 64 if self.config.broad else panel_for(self.d >> halved, self.d_v >> halved)
+        return tuple(Tile(rows, width >> halved, panel, self.fold if queries else 1) for width in widths)

@@ -36,6 +36,7 @@ _MORE: dict[str, dict[str, Any]] = {
     "decode-128-ragged": {"hq": 4, "hk": 1, "d": 128, "lengths": (1, 1), "train": False},
     "paged-64": {"hq": 8, "hk": 1, "d": 64, **_PAGED, "page": 256},
     "paged-64-fp8": {"hq": 8, "hk": 1, "d": 64, **_PAGED, "fp8_cache": True},
+    "mixed-128-fp8": {"hq": 4, "hk": 1, "d": 128, **_PAGED, "mask": "causal", "packed": True, "fp8_cache": True},
     "mixed-64": {"hq": 1, "d": 64, **_PAGED, "mask": "causal", "packed": True},
 }
 # Only the check draws from these, to see how far the measurements carry to other kernels.

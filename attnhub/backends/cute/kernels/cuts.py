@@ -12,7 +12,6 @@ from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import Var, divide, least, most, repeat, select, when
 from attnhub.backends.cute.kernels.graph import Scope
 from attnhub.backends.cute.kernels.jobs import Job
-from attnhub.backends.cute.kernels.rows import scope_of
 from attnhub.backends.cute.kernels.steps import COUNTS, FINAL, LOST, NUMBER, RESUMES, Item
 from attnhub.backends.cute.static import Static
 from attnhub.plugin import expr
@@ -63,17 +62,16 @@ class JobCut(Cut):
 class Chain(Cut):
     """One block takes every key tile that a split's queries may see, last to first, and so can finish their dq.
 
-    Steps lie on a grid. Those from `_begun` on have been met, and those from `_done` on are finished. Under Packed the
-    split also owns the keys of the same numbers. Their tiles walk other splits' queries too, for dk and dv alone, and
-    other tiles serve dq alone.
+    Steps lie on a grid. Those from `_begun` on have been met, and those from `_done` on are finished. Under Packed,
+    whose sides must share their offsets, the split owns its tokens' keys too. Their tiles also walk other splits'
+    queries, for dk and dv alone, and other tiles serve dq alone.
     """
 
     def each_tile(self, item: Item, plan: Callable[[Item], None]) -> None:
         work, packed, size = self._work, self._c.graphs.packed, self._c.own[0].tokens
-        stop = work.own_tokens
-        if packed:
-            last = scope_of(work.data, self._c.graphs, "q", 0, self._stop - 1)
-            stop = most(self._stop, last(expr.kv_start + expr.kv_len))
+        stop = (
+            most(self._stop, self._sequence(self._stop - 1)(expr.kv_start + expr.kv_len)) if packed else work.own_tokens
+        )
         key = Var(divide(stop - 1, size)[0] * size)
         self._begun, self._done = Var(self._stop), Var(self._stop)
         with when(self._first < self._stop if packed else True), repeat() as again:
@@ -102,8 +100,11 @@ class Chain(Cut):
 
     def _first_finished(self, key: Value) -> Value:
         """The first step whose queries see no key before this one."""
-        work, step, end = self._work, self._c.walked[0].tokens, self._work.other_tokens
+        step, end = self._c.walked[0].tokens, self._work.other_tokens
         if self._c.graphs.packed:
-            (b,) = hw.load(work.rows + Int64(most(key - 1, 0)) * 16, Int32)
-            end = Scope(work.data, self._c.graphs, b=b)(expr.q_start + expr.q_len)
+            end = self._sequence(most(key - 1, 0))(expr.q_start + expr.q_len)
         return select(key > 0, divide(end + step - 1, step)[0] * step, 0)
+
+    def _sequence(self, token: Value) -> Scope:
+        (b,) = hw.load(self._work.rows + Int64(token) * 16, Int32)
+        return Scope(self._work.data, self._c.graphs, b=b)

@@ -100,7 +100,7 @@ def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: 
             deliver(*last)
         if not serial:
             me.turns.take()
-        s = tiles.matmul(current.q, tiles.over_columns(c.walked[0], k.data), c.config.step, c.dtype)
+        s = tiles.matmul(current.q, tiles.over_columns(c.multiplied[0], k.data), c.config.step, c.dtype)
         if not serial:
             v, out = add()
         me.turns.hand_on()

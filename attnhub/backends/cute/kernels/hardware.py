@@ -96,6 +96,14 @@ def pack_fp8(*four: Value) -> Value:
     return ptx(f"{{ .reg .b16 a, b; {halves} mov.b32 $0, {{a, b}}; }}", *map(Float32, four), gives=[Int32])[0]
 
 
+def widen_fp8(four: Value, dtype: str) -> list[Value]:
+    """To two pairs."""
+    code = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
+    pairs = ptx(code, four, gives=[Int32] * 2, pure=True)
+    halves = (unpack(pair, "float16") for pair in pairs)
+    return pairs if dtype == "float16" else [pack(low, high, dtype) for low, high in halves]
+
+
 def pick_bytes(low: Value, high: Value, places: int) -> Value:
     """Each of the four hexadecimal digits names one of the eight."""
     return ptx(f"prmt.b32 $0, $1, $2, {places};", low, high, gives=[Int32], pure=True)[0]

@@ -13,7 +13,7 @@ from attnhub.backends.cute.kernels.flow import Var, select, when
 from attnhub.backends.cute.static import Static
 
 _PLANNED = 8  # steps by which the planner may lead the loader
-TRANSPOSERS = 2  # warps
+CONVERTERS = 2  # warps
 CONSUMERS = 15  # the named barrier at which they all meet
 
 
@@ -86,16 +86,23 @@ class Shared:
             (config.stages, c.walked[0].size + c.bias.size),
             (config.stages, c.walked[1].size),
         ]
-        sizes += [(config.stages, c.transposed.size), (1, c.aside_bytes), (2, c.exchanged_bytes)]
-        own, first, second, transposed, aside, exchanged = [(*x, self._take(x[0] * x[1])) for x in sizes]
+        sizes += [(1, c.aside_bytes), (2, c.exchanged_bytes)]
+        sizes += [(c.converted_stages, tile.size if tile else 0) for tile in c.converted]
+        own, first, second, aside, exchanged, *converted = [(*x, self._take(x[0] * x[1])) for x in sizes]
         self.dq, self.stats = self._take(c.dq_strips * c.dq_bytes), self._take(config.stages * c.stats_bytes)
         self._arrivals: list[tuple[Value, int]] = []
         readers = warps + 4 * config.chained
         self.own = self._ring(*own, 16, (1, readers if c.direct else 1, readers))
         self.aside = self._ring(*aside, 0, (1, 1) * config.chained)
-        self.walked = [self._ring(*first, 16, (1, warps, 4))]
-        self.walked.append(self._ring(*second, 16, (1, TRANSPOSERS)) if c.fp8 else self._ring(*second, 0, (1, warps)))
-        self.second = self._ring(*transposed, 0, (TRANSPOSERS, warps)) if c.fp8 else self.walked[1]  # for consumers
+        converters, (k, v) = 1 if c.widens else CONVERTERS, c.converted
+        self.walked = [
+            self._ring(*first, 16, (1, converters if k else warps, 4)),
+            self._ring(*second, 16 * bool(v), (1, converters if v else warps)),
+        ]
+        self.multiplied = [
+            self._ring(*new, 16, (converters, warps)) if tile else old
+            for tile, new, old in zip(c.converted, converted, self.walked, strict=True)
+        ]
         self.exchanged = self._ring(*exchanged, 16, (4 if config.paired else warps, 4))
         self.planned = self._ring(_PLANNED, 0, 0, 32, (1, 1))
         self.landed = self._ring(1, 0, 0, 0, (1,))  # for a tile that the loader must clean before it is full

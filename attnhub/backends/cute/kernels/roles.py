@@ -1,7 +1,7 @@
 """Divides a block's warps, and has what the consumers of every kernel share.
 
 The first warpgroup keeps few registers. In it, one warp plans steps, one loads their tiles and one stores results, or
-else two transpose an fp8 v. Then come the consumers, which own 64 rows each and do the arithmetic, and any helpers.
+else two convert fp8 tiles. Then come the consumers, which own 64 rows each and do the arithmetic, and any helpers.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ from attnhub.backends.cute.arguments import Maps, Tokens, Work
 from attnhub.backends.cute.blocks import GROUP
 from attnhub.backends.cute.kernels import Value, Values, tiles, transfers
 from attnhub.backends.cute.kernels import hardware as hw
+from attnhub.backends.cute.kernels.converters import convert, in_order
 from attnhub.backends.cute.kernels.flow import each, select, times, when
 from attnhub.backends.cute.kernels.jobs import Delivery
-from attnhub.backends.cute.kernels.pipeline import CONSUMERS, TRANSPOSERS, Cursor, Shared, Stage, Turns
+from attnhub.backends.cute.kernels.pipeline import CONSUMERS, CONVERTERS, Cursor, Shared, Stage, Turns
 from attnhub.backends.cute.kernels.planner import plan
 from attnhub.backends.cute.kernels.rows import Rows, rows_of
 from attnhub.backends.cute.kernels.steps import Item
 from attnhub.backends.cute.kernels.tiles import Operand
-from attnhub.backends.cute.kernels.transposer import in_order, transpose
 from attnhub.backends.cute.static import Static
 from attnhub.plugin import ITEM_SIZES
 
@@ -59,7 +59,7 @@ class Consumer:
         self.shared, self.group = shared, warp >> 2
         self.warp = warp & 3 if c.config.paired else warp  # owns 16 rows
         self._maps, self._work, self._c = maps, work, c
-        self.own, self.first, self.second = map(Cursor, (shared.own, shared.walked[0], shared.second))
+        self.own, self.first, self.second = map(Cursor, (shared.own, *shared.multiplied))
         self.turns, self._aside = Turns(self.group, c), Cursor(shared.aside, writes=True)
 
     def owned(self, item: Item, rows: Rows | None = None) -> Owned:
@@ -136,9 +136,9 @@ def divide_roles(
         if not c.direct:
             with when(warp == 2):
                 transfers.store(shared, maps, work, c)
-        if c.fp8:
-            with when(warp >= 4 - TRANSPOSERS):
-                transpose(shared, 3 - warp, c)
+        if any(c.converted):
+            with when(warp >= 4 - CONVERTERS):
+                convert(shared, 3 - warp, c)
 
     def consumers() -> None:
         cute.arch.setmaxregister_increase(c.config.consumer_registers)

@@ -157,10 +157,11 @@ def help_with_dq(shared: Shared, target: Target, c: Static) -> None:
                     tiles.spill(kept, share, 64 * row)
                 with when(ends):
                     strip.stage(share, row)
-            with when(ends):
+            with when(ends & resumes):
                 for first in range(0, 64 * strip.rows, 32 * 128):
                     offset = first + 128 * hw.lane()
-                    hw.discard(strip.kept(step) + offset, resumes & (offset < 64 * strip.rows))
+                    hw.discard(strip.kept(step) + offset, offset < 64 * strip.rows)
+            with when(ends):
                 hw.publish()
                 strip.send(step)
         again(step.flags & CLOSES == 0)

@@ -126,9 +126,7 @@ def read_columns(tile: Tile, address: Value, warp: Value) -> Values:
 
 def read_transposed(tile: Tile, address: Value, first_row: int, chunk: Value) -> list[Value]:
     """Of 32 rows and the `chunk`th 8 columns: for each 8 rows, column `lane // 4` of the two from `2 * (lane % 4)`."""
-    row, per_panel = (first_row + hw.lane()) * tile.row_bytes, tile.panel // 8
-    turned = ((chunk ^ hw.lane() * tile.row_bytes >> 7) & per_panel - 1) << 4
-    at = address + (chunk >> per_panel.bit_length() - 1) * tile.panel_bytes + row + turned
+    at = chunk_at(tile, address, first_row + hw.lane(), chunk)
     return ptx(f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {hw.names(0, 4)}, [$4];", at, gives=[Int32] * 4)
 
 
@@ -138,6 +136,13 @@ def write_transposed(address: Value, pairs: Values) -> None:
     at = address + 32 * row + ((hw.lane() >> 3 ^ row >> 2) & 1) * 16
     for n, four in enumerate(array(_flat(pairs), -1, 4)):
         ptx(f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0 + {512 * n}], {hw.names(1, 4)};", at, *four)
+
+
+def chunk_at(tile: Tile, address: Value, row: Value, chunk: Value) -> Value:
+    """The address of a row's `chunk`th 16 bytes."""
+    start, per_panel = row * tile.row_bytes, tile.panel // 8
+    turned = ((start >> 7 ^ chunk) & per_panel - 1) << 4
+    return address + start + turned + (chunk >> per_panel.bit_length() - 1) * tile.panel_bytes
 
 
 def _matrix_rows(tile: Tile, address: Value, warp: Value) -> list[Value]:

@@ -22,7 +22,7 @@ class Total:
         self._softmax, self._c, self.values = softmax, c, Var(tiles.zeros(c.d_v))
 
     def start(self, p: Values, v: Value, adds: Value) -> Values:
-        return tiles.matmul(p, tiles.over_rows(self._c.walked[1], v), self.values.get(), self._c.dtype, adds)
+        return tiles.matmul(p, tiles.over_rows(self._c.multiplied[1], v), self.values.get(), self._c.dtype, adds)
 
     def weigh(self, entries: Entries, s: Values, factors: Factors, keep: Callable[[Values], None]) -> None:
         """The next step's scores."""
@@ -47,7 +47,7 @@ class Fp8Total(Total):
         self._pending = Var(array([Float32(0.0)] * 2, 2, 1))  # the factor that goes with the product in flight
 
     def start(self, p: Values, v: Value, adds: Value) -> Values:
-        return tiles.matmul(p, tiles.over_columns(self._c.transposed, v), self._c.d_v, self._c.dtype)
+        return tiles.matmul(p, tiles.over_columns(self._c.multiplied[1], v), self._c.d_v, self._c.dtype)
 
     def weigh(self, entries: Entries, s: Values, factors: Factors, keep: Callable[[Values], None]) -> None:
         s, to_log2 = entries.scaled(s, factors)
