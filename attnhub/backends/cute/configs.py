@@ -6,6 +6,7 @@ Each ladder runs from large tiles to small, and offers the first of its rungs th
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -34,7 +35,6 @@ _FORWARD = (
     ],
     [_N(192, step, 2, 3, producer=32, turns=True) for step in (128, 96, 80, 48)],
     # Short walks want a step that covers them with little to spare, and more items in flight.
-    [_C(128, 144, 4, 4)],
     [_C(128, 80, 4, 4), _C(128, 64, 2, 4, turns=True)],
     [_C(64, 112, 3, 2, resident=2)],
     [_N(64, 96, 2, 2, resident=3, producer=24)],
@@ -44,7 +44,8 @@ _FORWARD = (
         _C(64, 64, 2, 2, resident=2),
     ],
 )
-_ONE_STEP, _ONE_TILE = [_N(128, 208, 3, 3)], [_N(256, 64, 2, 3, producer=24)]
+_ONE_TILE = [_N(256, 64, 2, 3, producer=24)]
+_ONE_STEP = ((128, [_C(128, 144, 4, 4)]), (144, [_N(128, 208, 3, 3)]))  # for tiles that see more keys than that
 _JOBS = (
     [
         _C(128, 128, 2, 2, jobs=3, turns=True),
@@ -85,16 +86,13 @@ _ADDING_DQ = [
     _C(128, 80, 1, 2, producer=24, turns=True),
     _C(128, 64, 1, 3, producer=24, turns=True),
 ]
-_WHOLE = (
-    [_C(64, 64, 2, 2, resident=3, producer=24, whole=True), _C(64, 64, 2, 2, resident=2, whole=True)],
-    [_C(128, 64, 2, 4, whole=True), _C(128, 64, 1, 3, producer=24, whole=True)],
-)
+_WHOLE = [_C(64, 64, 2, 2, resident=3, producer=24, whole=True), _C(64, 64, 2, 2, resident=2, whole=True)]
+_WIDE_WHOLE = [_C(128, 64, 1, 3, producer=24, whole=True)]
 _H = functools.partial(Config, 128, producer=24)
 _CHAINS = (
     [_H(80, 2, 3, helpers=(88,)), _H(64, 2, 2, helpers=(88,))],
     [_H(64, 2, 4, helpers=(80, 56))],
 )
-_PACKED_CHAINS = ([_H(32, 3, 6, helpers=(64, 72))], _CHAINS[1])
 
 
 def candidates(p: Problem) -> list[Candidate]:
@@ -110,7 +108,10 @@ def _forward(p: Problem, broad: bool) -> list[Config]:
     cut = _JOBS if p.k.dtype != FP8 else [[replace(x, jobs=3) for x in ladder] for ladder in plain]
     ladders = [*(cut if p.pages else (*plain, *cut) if is_decoding(p) else plain)]
     if p.k.dtype != FP8 and p.layout != "packed" and not p.pages:
-        ladders += [_ONE_STEP] * (144 < p.sk <= 208) + [_ONE_TILE] * (192 < p.sq * p.group <= 512)
+        left, right = p.window or (None, None)
+        seen = p.sk if left is None or right is None else left + right + 128 // math.gcd(p.group, 16)
+        ladders += [ladder for least, ladder in _ONE_STEP if least < seen <= ladder[0].step]
+        ladders += [_ONE_TILE] * (192 < p.sq * p.group <= 512)
     long, *short = (_first(p, broad, ("out",), ladder) for ladder in ladders)
     return [long or ladders[0][-1], *filter(None, short)]
 
@@ -123,9 +124,9 @@ def _backward(p: Problem, broad: bool) -> list[BackwardConfig]:
     alone = [] if "deterministic" in p.features else [_ADDING_DQ]
     if p.layout == "packed":  # A long sequence takes each chain that it meets over all of its keys.
         shared = p.sequences.q_start is p.sequences.kv_start
-        alone += _PACKED_CHAINS if shared and p.sq == p.sk and p.sq * p.group <= 96 * p.b else ()
+        alone += _CHAINS[1:] if shared and p.sq == p.sk and p.sq * p.group <= 96 * p.b else ()
     else:
-        alone += [ladder for ladder in _WHOLE if p.sk <= ladder[0].rows]
+        alone += [_WHOLE] * (p.sk <= 64) + [_WIDE_WHOLE] * (p.sk <= 128 and max(p.d, p.d_v) > 64)
         alone += _CHAINS if p.sk <= 128 or p.sq * p.group <= _MOST_CHAINED_ROWS else ()
     return found + [BackwardConfig(None, x) for ladder in alone if (x := first(("dq", "dk", "dv"), ladder))]
 

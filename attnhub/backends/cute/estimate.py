@@ -42,6 +42,6 @@ def _entry_time(p: Problem, c: Static) -> float:
     if c.forward and c.config.groups * c.config.resident > 2:
         plain = max(width * 3.05e-7, 5.2e-5)
     if c.widens:  # Two warps do it for the whole tile.
-        plain = max(plain, width * 5.5e-5 / c.config.rows)
+        plain = max(plain, width * 8e-5 / c.config.rows)
     scored = 7e-5 * reads_each_entry(p.score) * (0.5 if c.graphs.bias is not None else 2.5)
     return (plain + scored) * row_order_cost(p)

@@ -77,18 +77,18 @@ def schedule(p: Problem, c: Static) -> Schedule:
     mean_steps, longest_steps = (
         min(rows / config.step + 0.5, math.ceil(sequences * other / config.step)) for rows in (mean, longest)
     )
+    sparse = c.graphs.rest is not None and c.graphs.rest.reads >= {"i", "j"}  # as for documents
     splits, blocks = 1, p.device.cores * config.resident
     links = -(-typical(stored) // tile) if config.chained else 1
     items, mean_steps, longest_steps = items // links, mean_steps * links, longest_steps * links
     if config.chained and c.graphs.packed:  # Short splits repeat more tiles. Long ones spread a long sequence less.
         splits = max(min(3 * blocks // typical(items), links // 2), -(-links // 16))
-    elif own_keys:
+    elif own_keys and not (sparse and typical(items) > blocks):  # Most splits of a sparse walk would be empty.
         splits = _best_splits(typical(items) / blocks, mean_steps, longest_steps, 8 * links)
     elif config.jobs:  # The device decides. This is for the estimate.
         splits = max(min(math.ceil(config.jobs * config.resident * p.device.cores / items), int(mean_steps / 2)), 1)
     walk = longest / splits * (1 + c.shares_dq)
-    if c.graphs.rest is not None and c.graphs.rest.reads >= {"i", "j"}:
-        # As for documents. Head by head, the last head's longest would start too late to end with the rest.
+    if sparse:  # Head by head, the last head's longest would start too late to end with the rest.
         walk = min(walk, 2048)
     together = min(heads_in_l2(p, walk), 64) * (1 if own_keys else p.group // c.fold)
     return Schedule(items, links, mean_steps, longest_steps, splits, together)
@@ -103,4 +103,5 @@ def _best_splits(waves: float, mean: float, longest: float, cost: int) -> int:
             return math.ceil(waves * splits) * each
         return max(waves * splits * each + longest / splits / 2, longest / splits + cost * (splits > 1))
 
-    return min(range(1, max(min(int(longest / cost), 32), 1) + 1), key=steps)
+    best = min(range(1, max(min(int(longest / cost), 32), 1) + 1), key=steps)
+    return best if steps(best) < 0.96 * steps(1) else 1  # The parts take memory too.

@@ -109,7 +109,12 @@ def candidates(p: Problem) -> list[Candidate]:
         spare = [_B(x, _C(x.tile_k, x.tile_q, x.warps, x.stages), apart=width > 320) for x in _smaller(p)]
     suited = [(config, speed) for config, speed in listed if _suits(p, reads, config)]
     suited = suited or [(next((config for config in spare if _suits(p, reads, config)), spare[-1]), 1)]
-    return [Candidate(config, microseconds(p, config, speed)) for config, speed in suited]
+    return [Candidate(config, microseconds(p, config, speed) * _slowdown(p, reads)) for config, speed in suited]
+
+
+def _slowdown(p: Problem, reads: Reads) -> float:
+    """From a score that loads something for each entry, above all where that cannot be done in vectors."""
+    return 1 if not reads.score_bytes else (1.7 if p.slots.bias in reads.vectors else 3.5)
 
 
 def _forward(p: Problem, row: _Row) -> tuple[list[tuple[Config, float]], list[Config]]:
