@@ -13,7 +13,7 @@ import attnhub
 from attnhub import Dense, Dropout, Packed, Paged, Scales, Spec, SpecError, UnsupportedError, masks, scores
 from attnhub.backends.common import storage
 from attnhub.backends.cute import configs as cute_configs
-from attnhub.backends.cute import launcher as cute_launcher
+from attnhub.backends.cute import walker as cute_walker
 from attnhub.backends.triton import configs, schedule
 from attnhub.dispatch import families, history
 from attnhub.frameworks import torch as from_torch
@@ -63,9 +63,10 @@ def launches(monkeypatch):
     monkeypatch.setattr(schedule, "_splits", lambda *_: 3)
     monkeypatch.setattr(storage, "_L2_SHARE", 2**60)
     if importlib.util.find_spec("cutlass"):
-        ladders, real = cute_configs.candidates, cute_launcher.schedule
+        ladders, real = cute_configs.candidates, cute_walker.schedule
         monkeypatch.setattr(cute_configs, "candidates", lambda problem: ladders(problem)[:1])
-        monkeypatch.setattr(cute_launcher, "schedule", lambda p, c: real(p, c)._replace(splits=1 + c.graphs.own_keys))
+        monkeypatch.setattr(cute_walker, "schedule", lambda p, c: real(p, c)._replace(splits=1 + c.graphs.own_keys))
+        monkeypatch.setattr("attnhub.frameworks.cute.from_torch._Thread.enter", lambda *_: None)
         monkeypatch.setattr("attnhub.frameworks.cute.from_torch.function_for", lambda x: lambda *a: log.append((x, a)))
     return log
 

@@ -69,9 +69,9 @@ class Chain(Cut):
 
     def each_tile(self, item: Item, plan: Callable[[Item], None]) -> None:
         work, packed, size = self._work, self._c.graphs.packed, self._c.own[0].tokens
-        stop = (
-            most(self._stop, self._sequence(self._stop - 1)(expr.kv_start + expr.kv_len)) if packed else work.own_tokens
-        )
+        stop = work.own_tokens
+        if packed:
+            stop = most(self._stop, self._sequence(self._stop - 1)(expr.kv_start + expr.kv_len))
         key = Var(divide(stop - 1, size)[0] * size)
         self._begun, self._done = Var(self._stop), Var(self._stop)
         with when(self._first < self._stop if packed else True), repeat() as again:

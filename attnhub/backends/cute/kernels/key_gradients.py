@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import cutlass
@@ -15,7 +16,6 @@ from attnhub.backends.cute.kernels.backward import each_item, pull
 from attnhub.backends.cute.kernels.flow import Var, array, repeat, times
 from attnhub.backends.cute.kernels.graph import Scope
 from attnhub.backends.cute.kernels.handover import Handover
-from attnhub.backends.cute.kernels.pipeline import Shared
 from attnhub.backends.cute.kernels.roles import Consumer, Owned, divide_roles
 from attnhub.backends.cute.kernels.scores import Entries, rows_scope
 from attnhub.backends.cute.kernels.shared_dq import Helped, SharedDq, Target, help_with_dq
@@ -50,11 +50,8 @@ def key_gradients(
             shared = SharedDq(me, target, c) if c.shares_dq and not c.config.chained else None
             _both(me, shared, None if c.config.chained else stats, factors, work, c)
 
-    helpers: list[Callable[[Shared], None]] = [
-        lambda shared: help_with_dq(shared, target, c),
-        *([] if stats is None else [stats.help]),
-    ]
-    divide_roles(consume, maps, work, c, helpers)
+    helper = functools.partial(help_with_dq, target=target, c=c)
+    divide_roles(consume, maps, work, c, [helper] if stats is None else [helper, stats.help])
 
 
 class _Step:
@@ -69,9 +66,8 @@ class _Step:
     def stat(self, which: int, *, most: bool = False) -> Callable[[], Values]:
         """Shared memory takes some 400 cycles to answer under a matmul, so this asks at once for what has registers."""
         c, address, step = self._c, self.stats + 8 * (hw.lane() & 3), self._c.config.step
-        spare = (
-            c.config.consumer_registers - c.registers + (8 if c.config.producer == 24 and not c.config.chained else 0)
-        )
+        tight = c.config.producer == 24 and not c.config.chained  # There, a spilled address costs less than the wait.
+        spare = c.config.consumer_registers - c.registers + 8 * tight
         early = step if c.config.paired or most else min(max(spare, 0) // 2 * 8, step)
 
         def read(start: int, stop: int) -> list[Value]:

@@ -149,7 +149,10 @@ def divide_roles(
         helpers[n](shared)
 
     def one_of(roles: Sequence[Callable[[], None]], stop: int) -> None:
-        cutlass.if_generate(warp < stop, roles[0], lambda: one_of(roles[1:], stop + 4)) if roles[1:] else roles[0]()
+        if len(roles) == 1:
+            roles[0]()
+        else:
+            cutlass.if_generate(warp < stop, roles[0], lambda: one_of(roles[1:], stop + 4))
 
     others: list[Callable[[], None]] = [functools.partial(helper, n) for n in range(len(c.config.helpers))]
     cutlass.if_generate(warp < 4, producers, lambda: one_of([consumers, *others], 4 + 4 * c.config.groups))
