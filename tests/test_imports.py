@@ -10,7 +10,7 @@ import pytest
 
 import attnhub
 
-HEAVY = {"cuda", "torch", "jax", "jaxlib", "triton", "jax_triton", "cutlass", "tvm_ffi", "transformers", "diffusers"}
+HEAVY = {"torch", "jax", "jaxlib", "triton", "jax_triton", "cutlass", "tvm_ffi", "transformers", "diffusers"}
 PACKAGE = Path(attnhub.__file__).parent
 PUBLIC = ("masks", "scores", "ops", "errors")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 
-from cuda.bindings import runtime
+import torch
 from torch import Tensor
 
 from attnhub.frameworks.buffers import STREAM, Call
@@ -24,9 +24,7 @@ class _Thread(threading.local):
 
     def enter(self, ordinal: int) -> None:
         if not self._entered:
-            (status,) = runtime.cudaSetDevice(ordinal)
-            if status != runtime.cudaError_t.cudaSuccess:
-                raise RuntimeError(f"CUDA device {ordinal} cannot be used from this thread: {status.name}.")
+            torch.cuda.set_device(ordinal)  # It is current already, but this binds its context to the thread.
             self._entered = True
 
 
