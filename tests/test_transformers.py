@@ -142,8 +142,8 @@ def test_offsets_of_one_row_become_a_layout_and_those_of_several_a_mask(features
 
 def test_encoders_offsets_become_a_layout_unless_its_keys_have_their_own(features):
     model, offsets = build("bert", num_hidden_layers=1), OFFSETS["cu_seq_lens_q"]
-    shared = model(IDS[:1], position_ids=POSITIONS, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)[0]
-    assert_close(shared, model(IDS[:1], position_ids=POSITIONS, **OFFSETS)[0])
+    shared = model(IDS[:1], cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)[0]
+    assert_close(shared, model(IDS[:1], **OFFSETS)[0])
     assert features == [{"packed"}, {"any_mask"}]
 
 
