@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from attnhub.plugin import (
-    Problem,
-)
+from attnhub.plugin import Problem
 
 Shape: TypeAlias = Literal["plain", "scaled", "softcap"]
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from attnhub.plugin import (
-    Problem,
-)
+from attnhub.plugin import Problem
 
 _SHORTEST_SPLIT = 256  # keys. Starting and ending a job takes about as long as so many.
 

@@ -17,23 +17,18 @@ class Config:
     resident: int = 1  # blocks on one multiprocessor
     producer: int = 40  # that warpgroup's registers
     turns: bool = False  # the groups take turns at the tensor cores
-    serial: bool = (
-        False  # a forward softmax runs under no matmul of its own group, which saves registers for more groups
-    )
+    serial: bool = False  # a forward softmax runs under no matmul of its own group, which saves registers
     paired: bool = False  # two groups own the same 64 keys, one for dk and one for dv
     whole: bool = False  # a block owns all of a sequence's keys, so it finds the stats itself and its dq is final
-    helpers: tuple[
-        int, ...
-    ] = ()  # the registers of a group that follows a `Chain`'s dq, and of one that finds the stats
+    helpers: tuple[int, ...] = ()  # the registers of a group that follows a `Chain`'s dq, and of one for the stats
     broad: bool = False  # panels have 64 columns even if that wastes memory: TMA's time goes by rows, not bytes
     jobs: int = 0  # for each resident block, into which the device cuts the forward pass; 0 for none
 
     def __str__(self) -> str:
         marks = f"x{self.resident}" * (self.resident > 1) + "t" * self.turns + "n" * self.serial + "p" * self.paired
         marks += "w" * self.whole + "".join(f"h{x}" for x in self.helpers) + "b" * self.broad
-        return f"{self.rows}x{self.step}s{self.own_stages}{self.stages}r{self.producer}{marks}" + f"j{self.jobs}" * (
-            self.jobs > 0
-        )
+        marks += f"j{self.jobs}" * (self.jobs > 0)
+        return f"{self.rows}x{self.step}s{self.own_stages}{self.stages}r{self.producer}{marks}"
 
     @property
     def groups(self) -> int:

@@ -6,7 +6,6 @@ Each ladder runs from large tiles to small, and offers the first of its rungs th
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,7 +13,7 @@ from attnhub.backends.common.jobs import is_decoding
 from attnhub.backends.cute.blocks import BackwardConfig, Config
 from attnhub.backends.cute.dilation import by_remainder
 from attnhub.backends.cute.estimate import microseconds
-from attnhub.backends.cute.schedule import static_for
+from attnhub.backends.cute.schedule import fold_of, static_for
 from attnhub.backends.cute.static import Static, panel_for
 from attnhub.plugin import FP8, Candidate, Problem
 
@@ -109,7 +108,7 @@ def _forward(p: Problem, broad: bool) -> list[Config]:
     ladders = [*(cut if p.pages else (*plain, *cut) if is_decoding(p) else plain)]
     if p.k.dtype != FP8 and p.layout != "packed" and not p.pages:
         left, right = p.window or (None, None)
-        seen = p.sk if left is None or right is None else left + right + 128 // math.gcd(p.group, 16)
+        seen = p.sk if left is None or right is None else left + right + 128 // fold_of(p)
         ladders += [ladder for least, ladder in _ONE_STEP if least < seen <= ladder[0].step]
         ladders += [_ONE_TILE] * (192 < p.sq * p.group <= 512)
     long, *short = (_first(p, broad, ("out",), ladder) for ladder in ladders)

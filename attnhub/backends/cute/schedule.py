@@ -33,8 +33,7 @@ def static_for(p: Problem, makes: tuple[str, ...], config: Config, *, split: boo
     direct = "float32" if split and not (config.chained and graphs.packed) else None
     if makes == ("out",) and (config.own_stages == 1 or p.out_dtype != p.dtype or config.jobs or p.k.dtype == FP8):
         direct = p.out_dtype
-    # A warp's 16 rows then hold whole tokens. The rest of a group's heads take tiles of their own.
-    fold, run = math.gcd(p.group, 16), math.gcd(p.page_size, config.step, 32) if p.pages else 0
+    run = math.gcd(p.page_size, config.step, 32) if p.pages else 0
     return _static(
         makes,
         config,
@@ -43,12 +42,17 @@ def static_for(p: Problem, makes: tuple[str, ...], config: Config, *, split: boo
         p.k.dtype != p.dtype,
         p.d,
         p.d_v,
-        fold,
+        fold_of(p),
         factors_of(p)[0],
         direct,
         run,
         period_of(p),
     )
+
+
+def fold_of(p: Problem) -> int:
+    """The heads that share a tile, so that a warp's 16 rows hold whole tokens. A group's others take further tiles."""
+    return math.gcd(p.group, 16)
 
 
 def tiled_bias(p: Problem) -> int | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attnhub.backends.native.pieces import Cutter, Piece
+from attnhub.backends.native.torch_views import turner
 from attnhub.frameworks.torch_private import cpu_flash, cpu_flash_backward
 from attnhub.plugin import Array, Gradients, Problem, hiding_bias
 
@@ -18,7 +19,7 @@ class PiecewisePasses:
     """Inside, tensors are [b, h, s, d] views."""
 
     def __init__(self, problem: Problem) -> None:
-        self._problem, self._cutter = problem, Cutter(problem)
+        self._problem, self._cutter, self._turn_dense = problem, Cutter(problem), turner(problem)
         self._wide, self._with_lse = getattr(torch, problem.lse.dtype), "lse" in problem.features
         self._out_shape, self._lse_shape = problem.out.shape, problem.lse.shape
 
@@ -91,10 +92,7 @@ class PiecewisePasses:
         return self._cutter.pieces(contents)
 
     def _turn(self, x: Tensor) -> Tensor:
-        p = self._problem
-        if p.layout == "packed":
-            return x.transpose(0, 1)[None]
-        return x.transpose(1, 2) if p.layout == "bshd" else x
+        return x.transpose(0, 1)[None] if self._problem.layout == "packed" else self._turn_dense(x)
 
     def _gathered(self, piece: Piece, arrays: Sequence[Tensor], *pools: Tensor) -> Iterator[Tensor]:
         pages, slot, keys = self._problem.pages, self._problem.slots.page_table, piece.keys

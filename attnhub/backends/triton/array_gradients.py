@@ -62,13 +62,7 @@ class ArrayGradients:
         target = result if splits == 1 else in_parts(result.shape, result.dtype, splits)
         args = (x.q, x.k, x.v, dout, stats, target, x.factors, x.data, sharing)
         launch = Launch(
-            bias.bias_gradients,
-            blocks * splits,
-            args,
-            x.static(walk, split=False),
-            config.warps,
-            config.stages,
-            config.registers,
+            bias.bias_gradients, blocks * splits, args, x.static(walk, split=False), config.warps, config.stages
         )
         return [launch] if splits == 1 else [launch, add_splits(target, result)]
 
