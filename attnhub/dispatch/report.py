@@ -81,7 +81,7 @@ class Report:
 
 def report(problem: Problem, name: str | None, copied: tuple[str, ...], differentiated: tuple[int, ...] = ()) -> Report:
     asked = list(registry().backends) if name is None else [find(name).name]
-    passes = (problem, for_backward(problem, dlse=False, differentiated=differentiated))
+    passes = (problem, for_backward(problem, dlse=False, differentiated=differentiated, own_residuals=True))
     forward, backward = against = [rejections(one, name) for one in passes]
     rankings = {
         one.which: rank(one, name)

@@ -80,7 +80,7 @@ class Trial:
         if problem.which == "backward":
             if checked:
                 forward = dataclasses.replace(
-                    problem, dout=None, differentiated=(), features=problem.features | {"lse"}
+                    problem, dout=None, differentiated=(), own_residuals=False, features=problem.features | {"lse"}
                 )
                 out, lse = _reference(forward, rig)(*inputs)
             else:

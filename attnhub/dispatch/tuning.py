@@ -80,7 +80,7 @@ def result_of(
 
 def _training_passes(problem: Problem, differentiated: tuple[int, ...]) -> list[Problem]:
     forward = dataclasses.replace(problem, features=problem.features | {"lse"})
-    return [forward, for_backward(problem, dlse=False, differentiated=differentiated)]
+    return [forward, for_backward(problem, dlse=False, differentiated=differentiated, own_residuals=True)]
 
 
 def _can_run(problem: Problem, name: str | None) -> bool:

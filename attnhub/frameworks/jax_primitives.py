@@ -101,7 +101,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, step: Pass, given: tup
     assert step.training is not None
     saved, (dout, dlse) = operands[: -len(given)], cotangents
     dlses = [] if type(dlse) is ad.Zero else [dlse]
-    backward = Pass(for_backward(step.problem, dlse=bool(dlses), differentiated=step.training), step.name, step.tf32)
+    problem = for_backward(step.problem, dlse=bool(dlses), differentiated=step.training, own_residuals=True)
+    backward = Pass(problem, step.name, step.tf32)
     gradients = dict(zip(backward.learned, run(backward, *saved, ad.instantiate_zeros(dout), *dlses), strict=True))
     linear = map(ad.is_undefined_primal, operands[len(saved) :])
     return [None] * len(saved) + [gradients[n] if wanted else None for n, wanted in zip(given, linear, strict=True)]

@@ -106,7 +106,7 @@ def backward(
         inputs, site = [q, k, v, *spec.arrays], torch_operators.site_of(spec, name, batch)
         if any([_distributed(x) for x in (*inputs, *residuals.values())]):  # noqa: C419
             raise UnsupportedError("attention_backward takes no DTensor. Give it each rank's local tensors.")
-        found = torch_operators.backward(inputs, [*residuals.values()], wanted, site)
+        found = torch_operators.backward(inputs, [*residuals.values()], wanted, site, own=False)
     else:
         found = torch_eager.backward(spec, [q, k, v, *map(residuals.get, RESIDUALS)], tuple(wanted), name, batch)
     dq, dk, dv, *others = [x for x in found if x is not None]

@@ -31,6 +31,7 @@ class Facts(NamedTuple):
     training: bool
     reads_contents: bool
     differentiated: tuple[int, ...]
+    own_residuals: bool
 
 
 def describe_forward(key: Key) -> tuple[Problem, Facts]:
@@ -39,12 +40,12 @@ def describe_forward(key: Key) -> tuple[Problem, Facts]:
     slots = differentiated(problem, [array.requires_grad for array in call.arrays] if call.training else ())
     if call.training:
         require_backward(problem, call.name, slots)
-    return problem, Facts(call.copied, call.training, reads_contents(problem), slots)
+    return problem, Facts(call.copied, call.training, reads_contents(problem), slots, own_residuals=True)
 
 
 def _describe_backward(key: Key) -> tuple[Problem, bool]:
     """With whether some input must be copied."""
-    forward, slots, (dlse, *stored) = key
+    forward, slots, own, (dlse, *stored) = key
     call = Described.of(forward)
     problem = call.problem(lse=True)
     out = call.q._replace(shape=problem.out.shape, dtype=getattr(torch, problem.out_dtype))
@@ -56,7 +57,7 @@ def _describe_backward(key: Key) -> tuple[Problem, bool]:
         q.info_when_readable, k.info_when_readable, v.info_when_readable, [x.info for x in arrays]
     )
     copies = not all(x.readable for x in (q, k, v, dout))
-    return for_backward(problem, dout.info_when_readable, dlse=dlse, differentiated=slots), copies
+    return for_backward(problem, dout.info_when_readable, dlse=dlse, differentiated=slots, own_residuals=own), copies
 
 
 def _bind(problem: Problem, choice: Choice) -> Callable[..., Any]:
@@ -118,7 +119,7 @@ class Call:
         return gradients
 
     def bind_backward(self, stored: Key) -> Bound[bool]:
-        key = self.key, self.facts.differentiated, stored
+        key = self.key, self.facts.differentiated, self.facts.own_residuals, stored
         found = backwards.find(key) or backwards.bind(key, Described.of(self.key).name)
         if len(self._backwards) >= _LAYOUTS:
             self._backwards.clear()

@@ -42,7 +42,7 @@ def forward(
 ) -> Any:
     key = key_of(spec, q, k, v, lse, name, batch, origin)
     call = calls.get(key) or calls.add(key, Call(key, *(forwards.find(key) or _bind(key, spec, q, k, v, name))))
-    copies, training, checks_contents, _ = call.facts
+    copies, training, checks_contents, _, _ = call.facts
     if checks_contents:
         check_spec_contents(call.problem, spec)
     if copies:
@@ -69,15 +69,16 @@ def backward(
     name: str | None,
     batch: Batch,
     origin: Origin | None = None,
+    own_residuals: bool = False,
 ) -> list[Tensor | None]:
     """From q, k, v, out, lse, dout and dlse, the gradients of q, k, v and the spec's arrays: at least those wanted."""
     q, k, v = tensors[:3]
     key = key_of(spec, q, k, v, True, name, batch, origin)
-    if (call := _backward_calls.get((key, wanted))) is None:
+    if (call := _backward_calls.get((key, wanted, own_residuals))) is None:
         check_inputs(spec, q, k, v)
         problem = Described.of(key).problem(lse=True)
-        facts = Facts((), True, reads_contents(problem), differentiated(problem, wanted))
-        call = _backward_calls.add((key, wanted), Call(key, NotImplemented, facts, problem))
+        facts = Facts((), True, reads_contents(problem), differentiated(problem, wanted), own_residuals)
+        call = _backward_calls.add((key, wanted, own_residuals), Call(key, NotImplemented, facts, problem))
     residuals = {label: x for label, x in zip(RESIDUALS, tensors[3:], strict=True) if x is not None or label != "dlse"}
     check_tensors(residuals, q.device)
     check_residuals(call.relative, {label: Signature(*signature(x)).info for label, x in residuals.items()})

@@ -23,10 +23,10 @@ from attnhub.spec.text import to_text
 _SITE = "str text, SymInt[] integers, float[] floats, str? backend, int depth"
 _library = torch.library.Library("attnhub", "DEF")  # type: ignore[no-untyped-call]
 # inputs: q, k, v and the spec's arrays. forward gives out and perhaps lse. backward takes out, lse, dout and perhaps
-# dlse, and gives the gradients of q, k, v and the arrays that are wanted.
+# dlse, and gives the gradients of q, k, v and the arrays that are wanted. own is `Problem.own_residuals`.
 for _schema in (
     f"forward(Tensor[] inputs, bool lse, {_SITE}) -> Tensor[]",
-    f"backward(Tensor[] inputs, Tensor[] residuals, bool[] wanted, {_SITE}) -> Tensor[]",
+    f"backward(Tensor[] inputs, Tensor[] residuals, bool[] wanted, {_SITE}, *, bool own=False) -> Tensor[]",
 ):
     _library.define(_schema, tags=torch.Tag.pt2_compliant_tag)  # type: ignore[no-untyped-call]
 _forward, _backward = torch.ops.attnhub.forward.default, torch.ops.attnhub.backward.default
@@ -44,10 +44,12 @@ def forward(inputs: list[Tensor], lse: bool, site: Site) -> Any:
     return _forward(inputs, lse or _training(inputs), *site)
 
 
-def backward(inputs: list[Tensor], residuals: list[Tensor], wanted: list[bool], site: Site) -> list[Tensor | None]:
+def backward(
+    inputs: list[Tensor], residuals: list[Tensor], wanted: list[bool], site: Site, *, own: bool
+) -> list[Tensor | None]:
     """A gradient, or None, for each input."""
     run = _differentiable_backward if torch_private.transforming() else _backward
-    found = iter(run(inputs, residuals, wanted, *site))
+    found = iter(run(inputs, residuals, wanted, *site, own=own))
     return [next(found) if asked else None for asked in (True, True, True, *wanted)]
 
 
@@ -58,8 +60,8 @@ def _training(tensors: Sequence[Tensor]) -> bool:
 class _Opaque:
     """Keeps torch.func from looking into a call's other arguments."""
 
-    def __init__(self, site: Sequence[Any], lse: bool = True, wanted: Sequence[bool] = ()) -> None:
-        self.site, self.lse, self.wanted = Site(*site), lse, [*wanted]
+    def __init__(self, site: Sequence[Any], lse: bool = True, wanted: Sequence[bool] = (), own: bool = False) -> None:
+        self.site, self.lse, self.wanted, self.own = Site(*site), lse, [*wanted], own
 
 
 class _Forward(FirstOrder):
@@ -80,7 +82,7 @@ class _Forward(FirstOrder):
         if lse is None:  # The call was exported without gradients.
             out, lse = forward(inputs, True, site)
         residuals = [out, lse, torch.zeros_like(out) if dout is None else dout, *([] if dlse is None else [dlse])]
-        return None, *backward(inputs, residuals, [*ctx.needs_input_grad[4:]], site)
+        return None, *backward(inputs, residuals, [*ctx.needs_input_grad[4:]], site, own=True)
 
     @staticmethod
     def vmap(info: Any, places: tuple[Any, ...], call: _Opaque, *inputs: Tensor) -> tuple[Any, int]:
@@ -92,7 +94,9 @@ class _Backward(FirstOrder):
     @staticmethod
     def forward(call: _Opaque, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = 3 + len(call.wanted)
-        return tuple(_below_autograd(_backward, tensors[:inputs], tensors[inputs:], call.wanted, *call.site))
+        return tuple(
+            _below_autograd(_backward, tensors[:inputs], tensors[inputs:], call.wanted, *call.site, own=call.own)
+        )
 
     @staticmethod
     def setup_context(ctx: Any, arguments: Any, results: Any) -> None:
@@ -103,7 +107,8 @@ class _Backward(FirstOrder):
         """Each example gets its own gradient, even of an array that all share."""
         inputs, site = 3 + len(call.wanted), call.site._replace(depth=call.site.depth + 1)
         stacked = _stacked(info.batch_size, tensors, places[1:], [*call.wanted, *[True] * (len(tensors) - inputs)])
-        return tuple(x for x in backward(stacked[:inputs], stacked[inputs:], call.wanted, site) if x is not None), 0
+        gradients = backward(stacked[:inputs], stacked[inputs:], call.wanted, site, own=call.own)
+        return tuple(x for x in gradients if x is not None), 0
 
 
 def _stacked(size: int, tensors: Sequence[Tensor], places: Sequence[int | None], own: Sequence[bool]) -> list[Tensor]:
@@ -122,9 +127,9 @@ def _differentiable_forward(inputs: Sequence[Tensor], lse: bool, *site: Any) -> 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _differentiable_backward(
-    inputs: Sequence[Tensor], residuals: Sequence[Tensor], wanted: list[bool], *site: Any
+    inputs: Sequence[Tensor], residuals: Sequence[Tensor], wanted: list[bool], *site: Any, own: bool
 ) -> Any:
-    return _Backward.apply(_Opaque(site, wanted=wanted), *inputs, *residuals)  # type: ignore[no-untyped-call]
+    return _Backward.apply(_Opaque(site, wanted=wanted, own=own), *inputs, *residuals)  # type: ignore[no-untyped-call]
 
 
 def _forward_with_autograd(keys: Any, inputs: list[Tensor], *others: Any) -> Any:
@@ -135,17 +140,19 @@ def _forward_with_autograd(keys: Any, inputs: list[Tensor], *others: Any) -> Any
     return _below_autograd(_forward, inputs, *others)
 
 
-def _backward_with_autograd(keys: Any, inputs: list[Tensor], residuals: list[Tensor], *others: Any) -> Any:
+def _backward_with_autograd(
+    keys: Any, inputs: list[Tensor], residuals: list[Tensor], *others: Any, own: bool = False
+) -> Any:
     if _training([*inputs, *residuals]) or torch_private.forward_mode():
-        return [*_differentiable_backward(inputs, residuals, *others)]
+        return [*_differentiable_backward(inputs, residuals, *others, own=own)]
     if torch_private.kernel_is_next(keys):
-        return _run_backward(inputs, residuals, *others)
-    return _below_autograd(_backward, inputs, residuals, *others)
+        return _run_backward(inputs, residuals, *others, own=own)
+    return _below_autograd(_backward, inputs, residuals, *others, own=own)
 
 
-def _below_autograd(operator: Any, *arguments: Any) -> Any:
+def _below_autograd(operator: Any, *arguments: Any, **keywords: Any) -> Any:
     with torch_private.below_autograd():
-        return operator(*arguments)
+        return operator(*arguments, **keywords)
 
 
 def _forward_shapes(inputs: list[Tensor], lse: bool, *site: Any) -> list[Tensor]:
@@ -156,7 +163,9 @@ def _forward_shapes(inputs: list[Tensor], lse: bool, *site: Any) -> list[Tensor]
     return [q.new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in results[: 1 + lse]]
 
 
-def _backward_shapes(inputs: list[Tensor], residuals: list[Tensor], wanted: list[bool], *site: Any) -> list[Tensor]:
+def _backward_shapes(
+    inputs: list[Tensor], residuals: list[Tensor], wanted: list[bool], *site: Any, own: bool = False
+) -> list[Tensor]:
     differentiated(torch_unwrapped.example(Site(*site), inputs), wanted)
     return [x.new_empty(x.shape) for x in itertools.compress(inputs, (True, True, True, *wanted))]
 
@@ -167,10 +176,12 @@ def _run_forward(inputs: list[Tensor], lse: bool, *site: Any) -> list[Tensor]:
     return torch_unwrapped.forward(Site(*site), inputs, lse)
 
 
-def _run_backward(inputs: list[Tensor], residuals: list[Tensor], wanted: list[bool], *site: Any) -> list[Tensor]:
+def _run_backward(
+    inputs: list[Tensor], residuals: list[Tensor], wanted: list[bool], *site: Any, own: bool = False
+) -> list[Tensor]:
     if 0 in inputs[0].shape[: site[-1]]:
         return [x.zero_() for x in _backward_shapes(inputs, residuals, wanted, *site)]
-    return torch_unwrapped.backward(Site(*site), inputs, residuals, wanted)
+    return torch_unwrapped.backward(Site(*site), inputs, residuals, wanted, own)
 
 
 for _operator, _run, _with_autograd, _shapes in (

@@ -74,21 +74,23 @@ def forward(site: Site, inputs: Sequence[Tensor], lse: bool) -> list[Tensor]:
     return [x.contiguous() for x in without_autocast(inputs[0], unwrapped)]
 
 
-def backward(site: Site, inputs: Sequence[Tensor], residuals: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
+def backward(
+    site: Site, inputs: Sequence[Tensor], residuals: Sequence[Tensor], wanted: Sequence[bool], own: bool
+) -> list[Tensor]:
     """The gradients of q, k, v and the wanted arrays."""
 
-    def run(call: _Call, given: Sequence[Tensor], asked: Sequence[bool]) -> list[Any]:
+    def run(call: _Call, given: Sequence[Tensor], asked: Sequence[bool], own_residuals: bool) -> list[Any]:
         spec, qkv, batch, origin = call
         tensors, name = [*qkv, *given, None][:7], site.backend or from_variable()
-        return torch_eager.backward(spec, tensors, tuple(asked), name, batch, origin)
+        return torch_eager.backward(spec, tensors, tuple(asked), name, batch, origin, own_residuals)
 
     def unwrapped() -> list[Any]:
         call, folded = _as_one(site, inputs)
         if folded is None:
-            return run(call, residuals, wanted)
+            return run(call, residuals, wanted, own)
         sinks = None if folded.sinks is None else example(site, inputs).slots.sinks
         asked = [wants and slot != sinks for slot, wants in enumerate(wanted)]
-        found = run(call, folded.residuals(residuals), asked)
+        found = run(call, folded.residuals(residuals), asked, own and folded.sinks is None)
         if sinks is not None and wanted[sinks]:
             found[3 + sinks] = folded.sink_gradients(*residuals)
         return found

@@ -125,7 +125,12 @@ def check(
 
 
 def for_backward(
-    problem: Problem, dout: ArrayInfo | None = None, *, dlse: bool, differentiated: Sequence[int] = ()
+    problem: Problem,
+    dout: ArrayInfo | None = None,
+    *,
+    dlse: bool,
+    differentiated: Sequence[int] = (),
+    own_residuals: bool = False,
 ) -> Problem:
     """The problem of the backward pass. dout is contiguous unless described."""
     bias = problem.slots.bias
@@ -137,7 +142,11 @@ def for_backward(
     }
     features = problem.features - {"lse"} | {feature for feature, used in uses.items() if used}
     return dataclasses.replace(
-        problem, dout=(dout or problem.out).canonical(), features=features, differentiated=tuple(differentiated)
+        problem,
+        dout=(dout or problem.out).canonical(),
+        features=features,
+        differentiated=tuple(differentiated),
+        own_residuals=own_residuals,
     )
 
 

@@ -72,8 +72,10 @@ def fold(p: Problem, given: Copies) -> Problem:
         return expr.node("load", part.kind, part.value, *first, *args)
 
     whole = new.problem(change, slots)
-    if slots.sinks == p.slots.sinks or p.which == "backward":
+    if slots.sinks == p.slots.sinks:
         return whole
+    if p.which == "backward":
+        return dataclasses.replace(whole, own_residuals=False)  # They include the sinks.
     out_dtype = "float32" if p.out_dtype == FP8 else p.out_dtype
     return dataclasses.replace(whole, features=whole.features - {"fp8_out"} | {"lse"}, out_dtype=out_dtype)
 

@@ -215,6 +215,7 @@ class Problem:
     differentiable: tuple[int, ...] = ()  # the slots of the score's float arrays, read or not, then of the bias
     dout: ArrayInfo | None = None  # set for the backward pass
     differentiated: tuple[int, ...] = ()  # the arrays of `score` whose gradients that pass must return
+    own_residuals: bool = False  # that pass's out and lse are this call's own, so cover no other keys
 
     @property
     def dtype(self) -> str:

@@ -102,7 +102,8 @@ class Surveyor:
         spec = make_spec(inputs)
         problem, _ = describe(spec, inputs.q, inputs.k, inputs.v, case.train)
         if which == "backward":
-            problem = for_backward(problem, dlse=False, differentiated=problem.differentiable if case.bias else ())
+            learned = problem.differentiable if case.bias else ()
+            problem = for_backward(problem, dlse=False, differentiated=learned, own_residuals=True)
         backends = [backend for backend in eligible(problem, None) if backend.name in self._settings.backends]
         return _Ready(problem, spec.arrays, offers(problem, backends), {})
 
