@@ -44,6 +44,18 @@ def test_tuned_comes_before_shipped_before_estimates(ship):
     assert chosen(sq=26)[3:] == ("tuned", False)
 
 
+def test_a_measurement_serves_the_same_call_with_and_without_lse(ship):
+    def twin(one):
+        return one._replace(profile=one.profile.twin)
+
+    neighbours = [measured({"toy a": 10, "toy b": 30}, sq=sq) for sq in (23, 25)]
+    ship(Toy(estimates={"a": 1, "b": 1}), twin(measured({"toy a": 21, "toy b": 20})), *neighbours)
+    assert chosen()[1:] == ("b", 20, "shipped", True)
+    store.save(measured({"toy a": 18, "toy b": 19}))
+    store.save(twin(measured({"toy a": 19, "toy b": 17})))
+    assert chosen()[1:] == ("a", 18, "tuned", True)
+
+
 def test_distant_tuning_does_not_override_shipped_measurements(ship):
     ship(Toy(estimates={"a": 1, "b": 1}), measured({"toy a": 30, "toy b": 20}, sq=120))
     store.save(measured({"toy a": 10, "toy b": 20}, sq=32))

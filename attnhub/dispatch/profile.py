@@ -53,6 +53,11 @@ class Profile(NamedTuple):
         features = frozenset(self.features) - _INCIDENTAL
         return self.which, self.dtype, self.d, self.d_v, self.group, self.irregular, features
 
+    @property
+    def twin(self) -> Profile:
+        """With lse if this has none, and the reverse. Writing it hardly changes which kernel is fastest."""
+        return self._replace(features=tuple(sorted({"lse"}.symmetric_difference(self.features))))
+
     def coarse(self) -> Profile:
         """With the batch and lengths rounded up to one of four steps an octave: 128, 160, 192, 224, 256."""
         return self._replace(

@@ -17,7 +17,7 @@ NEIGHBOURS = 10
 
 class Guess(NamedTuple):
     microseconds: float
-    exact: bool  # it was timed on this very profile
+    exact: bool  # it was timed on this very profile, or its twin
 
 
 class Table:
@@ -53,9 +53,9 @@ class Table:
         """A time for each of these candidates that was measured within `radius`."""
         if not self._times:
             return {}
-        own = self._times.get(profile, {})
-        if exact := {label: Guess(own[label], True) for label in estimates if label in own}:
-            return exact
+        for own in (self._times.get(profile, {}), self._times.get(profile.twin, {})):
+            if exact := {label: Guess(own[label], True) for label in estimates if label in own}:
+                return exact
         key = (profile.coarse(), cores, tuple(estimates), radius)
         blends = self._blends
         found = blends.get(key)

@@ -38,7 +38,7 @@ def regrets(timed: Sequence[Measurement], shipped: Sequence[Sequence[Measurement
     found = []
     for one in timed:
         tables = whole
-        if one.profile in measured:
+        if one.profile in measured or one.profile.twin in measured:
             tables = [Table(_others(one, source)) for source in shipped]
         estimates = {label: time for label, time in one.estimates.items() if label in one.times}
         if estimates:
@@ -49,7 +49,8 @@ def regrets(timed: Sequence[Measurement], shipped: Sequence[Sequence[Measurement
 
 
 def _others(one: Measurement, source: Sequence[Measurement]) -> list[Measurement]:
-    return [other for other in source if family(other.profile) == family(one.profile) and other.profile != one.profile]
+    same = one.profile, one.profile.twin
+    return [other for other in source if family(other.profile) == family(one.profile) and other.profile not in same]
 
 
 def meets_target(found: Sequence[Regret]) -> bool:
