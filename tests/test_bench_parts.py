@@ -3,13 +3,14 @@
 import itertools
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import attnhub
-from attnhub_bench import main, torch_private
+from attnhub_bench import main, timing, torch_private
 from attnhub_bench.allocations import Unseen, extra_bytes
 from attnhub_bench.cases import Case, UsageError, load_cases
 from attnhub_bench.contenders import PEER_DEFAULTS, PEERS, mods
@@ -259,6 +260,21 @@ def test_whole_suite_fits_a_screen():
     lines = format_report(Results(describe_machine("cpu"), rows)).splitlines()
     assert len(lines) <= len({(row.case, row.pass_) for row in rows}) + 10
     assert max(map(len, lines)) <= 120
+
+
+@pytest.mark.parametrize(("busy_until", "alone", "ends"), [(0, True, 0.005), (0.3, True, 0.305), (9, False, 1)])
+def test_a_job_waits_until_a_neighbours_kernels_end(busy_until, alone, ends, monkeypatch):
+    clock = [0.0]
+
+    def synchronize():  # The neighbour holds the GPU for the second half of every 4 ms.
+        theirs = clock[0] < busy_until and clock[0] % 0.004 >= 0.002
+        clock[0] += 0.002 if theirs else 0.00002
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(torch_private, "spin", lambda cycles: None)
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    assert timing.alone_within(1) == alone
+    assert clock[0] == pytest.approx(ends, abs=0.003)
 
 
 def test_private_torch_names_are_where_they_were():

@@ -23,7 +23,7 @@ from attnhub_bench.jobs import Job
 from attnhub_bench.results import Row
 from attnhub_bench.worker import KERNEL_PATIENCE_S, READY, Settings
 
-SETTLE_S = 0.04  # for the stopped workers' last kernels to end
+SETTLE_S = 0.035  # for the stopped workers' last kernels to end. The timed worker waits for any that take longer.
 TURN_LIMIT_S = 20.0  # on a GPU, where a turn takes a fraction of a second
 
 

@@ -130,6 +130,8 @@ def _notes(results: Results, table: str, markdown: bool) -> list[str]:
     }
     if used := [meaning for mark, meaning in legend.items() if mark in table.replace("\n", " \n") + " "]:
         notes.append("Marks: " + "; ".join(used) + ".")
+    if doubtful := [row for row in results.rows if row.status == "ok" and row.note]:
+        notes.append(f"In doubt: {'; '.join(f'{x.contender} {x.case} {x.pass_}: {x.note}' for x in doubtful)}.")
     failures = sorted((row for row in results.rows if row.status in FAILURES), key=lambda row: not row.own)
     for row in failures[:MOST_FAILURES_LISTED]:
         note = f"{row.contender} ({row.variant}) {row.case} {row.pass_}: {row.status}: {row.note}"

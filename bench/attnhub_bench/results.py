@@ -38,7 +38,7 @@ class Row:
     own: bool
     variant: str
     status: Status
-    note: str = ""  # one line on why the status is not "ok"
+    note: str = ""  # one line on why the status is not "ok", or why the time is in doubt
     ran: str = ""  # the backends that a dispatcher chose
     floor_us: float | None = None
     detail: str = ""  # a traceback, or the end of a dead worker's output

@@ -15,6 +15,8 @@ from attnhub_bench import torch_private
 FLUSH_BYTES = 256 << 20  # five times an H100's L2
 SPIN_CYCLES = (1_500_000, 6_000_000, 24_000_000)  # about 0.8, 3 and 12 ms at 1.98 GHz
 HOST_LOOP_US = 15_000
+QUIET_S = 0.005  # longer than a process's turn on a GPU that several want
+STALL_S = 0.0005  # shorter than one, and far longer than an empty kernel's round trip
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,20 @@ def drains_within(seconds: float) -> bool:
     while not done.query() and time.monotonic() < give_up:
         time.sleep(0.002)
     return bool(done.query())
+
+
+def alone_within(seconds: float) -> bool:
+    """Wait until no other process has kernels on the GPU. While one does, it takes turns, and empty kernels stall."""
+    began = quiet_since = now = time.perf_counter()
+    while now - quiet_since < QUIET_S:
+        if now - began > seconds:
+            return False
+        torch_private.spin(1)
+        torch.cuda.synchronize()
+        before, now = now, time.perf_counter()
+        if now - before > STALL_S:
+            quiet_since = now
+    return True
 
 
 def device_time(call: Callable[[], object], repeats: int = 10) -> Timing:

@@ -19,10 +19,11 @@ from attnhub_bench.inputs import make_inputs
 from attnhub_bench.jobs import Job
 from attnhub_bench.reference import WrongResult, check
 from attnhub_bench.results import Row, Status
-from attnhub_bench.timing import drains_within
+from attnhub_bench.timing import alone_within, drains_within
 
 READY = "ready"
 KERNEL_PATIENCE_S = 10.0
+NEIGHBOUR_PATIENCE_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,11 @@ def _run(job: Job, settings: Settings, connection: Connection) -> Row:
             torch.cuda.synchronize()
         connection.send(READY)
         connection.recv()
+        shared = settings.device == "cuda" and not alone_within(NEIGHBOUR_PATIENCE_S)
         on_device, on_host = subject.measure(settings.repeats)
         row = job.row(
             "ok",
+            "it shared the GPU with another process" if shared else "",
             device_us=on_device.median_us,
             device_range_us=[on_device.min_us, on_device.max_us],
             host_us=on_host.median_us,
