@@ -37,12 +37,13 @@ Scenario = Literal[
 
 
 class Damage(NamedTuple):
-    """Sets `array[at]` to `value`, which spoils `sequence` and must spoil no other."""
+    """Sets `array[at]` to `value`, which spoils `sequence` and must spoil no other, unless it `may_spoil_all`."""
 
     array: str
-    at: int | tuple[int, int]
-    value: float
-    sequence: int
+    at: int | tuple[int, int] | range
+    value: float | range
+    sequence: int | range
+    may_spoil_all: bool = False
 
 
 @dataclass(frozen=True, repr=False)

@@ -17,7 +17,7 @@ _ALL_LISTS = 2**29  # Entries are counted in 32 bits.
 
 def preparation(x: Operands, data: Data, walk: Walk, own: Extent, other: Extent) -> tuple[list[Launch], Tables]:
     if not walk.prepared:
-        return [], Tables(None, None, None, None)
+        return [], Tables(None, None, None, None, None)
     p, hooks = x.problem, walk.hooks
     sizes = Sizes(p.b, p.hk if hooks.per_head else 1, own, other)
     count = (x.slots if hooks.per_slot else 1) * sizes.heads
@@ -27,6 +27,7 @@ def preparation(x: Operands, data: Data, walk: Walk, own: Extent, other: Extent)
         steps=Buffer((count * own.tiles * room.each + (room.pool or 0),), "int32") if walk.listed else None,
         rows=Buffer((len(Rows._fields), own.tokens), "int32") if walk.packed else None,
         other_valid=Buffer((other.tokens,), "int32") if walk.gaps else None,
+        fallen=Buffer((1,), "int32") if walk.packed and not hooks.own_keys else None,
     )
     launches, findings = [], Findings(None, None)
     if walk.listed and walk.sorting == "scan":
@@ -40,7 +41,8 @@ def preparation(x: Operands, data: Data, walk: Walk, own: Extent, other: Extent)
         launches.append(Launch(prepare.survey, count * other.tiles, args, walk, warps=1))
     # One warp needs no barriers. More pay where a block searches, or has every query's list to read.
     warps = 8 if room.pool else 2 if walk.packed else 1
-    launches.append(Launch(prepare.prepare, count * own.tiles, (data, sizes, findings, room, tables), walk, warps))
+    blocks = count * own.tiles + (tables.fallen is not None)
+    launches.append(Launch(prepare.prepare, blocks, (data, sizes, findings, room, tables), walk, warps))
     return launches, tables
 
 

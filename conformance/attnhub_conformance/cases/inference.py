@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from attnhub_conformance.call import Array, Call, Mask, Noise, Normal, Pages, Scales, mask, score
 from attnhub_conformance.case import Case, Damage
-from attnhub_conformance.cases.parts import CAUSAL, FP16, TORCH, case, packed, paged, sinks
+from attnhub_conformance.cases.parts import CAUSAL, FP16, TORCH, case, fall, packed, paged, sinks
 from attnhub_conformance.dtypes import FP8
 
 _DECODE = FP16.but(group=3, mask=CAUSAL)
@@ -151,6 +151,16 @@ _PAGED = (
             # Causal attention hides this page from the first queries.
             ("page_negative", (_STEP, _BATCH), Damage("page_table", (0, 2), -1, sequence=0)),
         )
+    ),
+    *(
+        Case(
+            f"paged.{name}",
+            (paged(_SERVE, _16, (9, 1, 2, 1, 3, 2) * n, (9, 20, 5, 1, 17, 2) * n),),
+            "out_of_range",
+            core=int(n == 1),
+            damage=fall("cu_seqlens", at, 1, may_spoil_all=False),
+        )
+        for name, n, at in (("offsets_stay_low", 1, 2), ("late_offsets_stay_low", 50, 255))
     ),
     case(
         "paged.graph_replays_decoding",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from attnhub_conformance.call import Array, Call, Normal, Pages, mask
-from attnhub_conformance.case import Case
+from attnhub_conformance.case import Case, Damage
 
 Shapes = tuple[tuple[int, int], ...]
 
@@ -38,6 +38,11 @@ def ragged(call: Call, sq: int, sk: int) -> Call:
 
 def offsets(lengths: Sequence[int]) -> tuple[int, ...]:
     return (0, *itertools.accumulate(lengths))
+
+
+def fall(array: str, at: int, to: int, *, may_spoil_all: bool) -> Damage:
+    """Three offsets in a row drop, and rise again from `to`. That spoils the four sequences that they bound."""
+    return Damage(array, range(at, at + 3), range(to, to + 6, 2), range(at - 1, at + 3), may_spoil_all)
 
 
 def packed(call: Call, queries: Sequence[int], keys: Sequence[int] | None = None, spare: int = 0) -> Call:

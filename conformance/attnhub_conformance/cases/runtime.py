@@ -4,7 +4,7 @@ import math
 
 from attnhub_conformance.call import Array, Call, Normal, Ramp
 from attnhub_conformance.case import Case, Damage
-from attnhub_conformance.cases.parts import CAUSAL, TORCH, packed, sinks
+from attnhub_conformance.cases.parts import CAUSAL, TORCH, fall, packed, sinks
 
 _SMALL = Call(20, 20, b=2, hk=2, mask=CAUSAL)
 _WHOLE_TILES = _SMALL.but(sq=256, sk=256)  # some backward passes take no other lengths
@@ -21,6 +21,8 @@ _RAGGED = Call(20, 20, b=3, lengths=(20, 9, 17))
 _KEYS = Call(3, 600, b=3, kv_lengths=(600, 30, 129))
 _PACKED = packed(Call(0, 0, hk=2), (5, 20, 9), (30, 7, 12))
 _SPARE = packed(Call(0, 0, hk=2), (5, 20, 9), (30, 7, 12), spare=3)  # whose spare rows stay padding
+_SIX = packed(Call(0, 0, hk=2), (20, 3, 2, 4, 9, 5), (30, 7, 1, 2, 12, 4), spare=3)
+_THOUSANDS = packed(Call(0, 0, hk=2), (1, 2, 3) * 700, (3, 1, 2) * 700, spare=3)
 
 _DETERMINISTIC = (
     Case("deterministic.ungrouped", tuple(Call(s, s, deterministic=True) for s in (20, 512)), "repeat"),
@@ -55,6 +57,15 @@ _BAD_INPUT = (
             ("offset_past_the_end", _PACKED, Damage("cu_seqlens", 3, 2**30, sequence=2)),
             ("key_offset_negative", _PACKED, Damage("cu_seqlens_k", 0, -(2**30), sequence=0)),
             ("key_offset_falling", _SPARE, Damage("cu_seqlens_k", 3, 11, sequence=2)),
+        )
+    ),
+    *(
+        Case(f"bad_input.{name}", (call,), "out_of_range", core, damage=fall(array, at, 5, may_spoil_all=True))
+        for name, call, core, array, at in (
+            ("offsets_stay_low", _SIX, 1, "cu_seqlens", 2),
+            ("key_offsets_stay_low", _SIX, 1, "cu_seqlens_k", 2),
+            ("late_offsets_stay_low", _THOUSANDS, 0, "cu_seqlens", 2048),
+            ("late_key_offsets_stay_low", _THOUSANDS, 0, "cu_seqlens_k", 1025),
         )
     ),
     *(

@@ -165,10 +165,24 @@ def out_of_range(trial: Trial, case: Case) -> None:
             _rejected(trial, call, stored, f"for {case.damage.array}[{case.damage.at}] = {case.damage.value}")
             if not trial.driver.traces:
                 continue
-        rows = np.zeros((query_rows(call), call.hq), bool)
-        for batch in batches(call):
-            rows[batch.q_rows[batch.numbers == case.damage.sequence]] = True
-        for name in ("out", "lse"):
-            spoiled = laid_out(call, name, rows)
-            expected[name].values[spoiled], expected[name].bound[spoiled] = np.nan, 0.0
-        trial.match(call, stored, expected)
+        expected = _with_nan(call, expected, case.damage.sequence)
+        if not case.damage.may_spoil_all:
+            trial.match(call, stored, expected)
+            continue
+        anything = {name: x._replace(bound=np.full_like(x.bound, np.inf)) for name, x in expected.items()}
+        results = trial.match(call, stored, anything)
+        try:
+            trial.judge(results, _with_nan(call, anything, range(len(call.cu_seqlens or ()))))
+        except Nonconformance:
+            trial.judge(results, expected)
+
+
+def _with_nan(call: Call, expected: dict[str, Expected], sequences: int | range) -> dict[str, Expected]:
+    rows, changed = np.zeros((query_rows(call), call.hq), bool), {}
+    for batch in batches(call):
+        rows[batch.q_rows[np.isin(batch.numbers, sequences)]] = True
+    for name in ("out", "lse"):
+        spoiled, (values, bound, dtype) = laid_out(call, name, rows), expected[name]
+        changed[name] = Expected(values.copy(), bound.copy(), dtype)
+        changed[name].values[spoiled], changed[name].bound[spoiled] = np.nan, 0.0
+    return expected | changed

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from attnhub.backends.common.factors import Factors
 from attnhub.backends.triton.kernels import Block, softmax, tiles
-from attnhub.backends.triton.kernels.rows import PADDING
+from attnhub.backends.triton.kernels.rows import FAULTY, PADDING
 from attnhub.backends.triton.kernels.scores import LOG2_E, Pairs, drop, scatter, scores_of
 from attnhub.backends.triton.kernels.tiles import Spot, Tokens
 from attnhub.backends.triton.kernels.walk import Work, own_tile, step_to, to_read
@@ -53,6 +53,8 @@ def query_gradients(
     spot = to_read(own, c.walk) if sinks is None else own.spot
     q_tile, dout_tile, out_tile = tiles.load(q, spot, c.d), tiles.load(dout, spot, c.d_v), tiles.load(out, spot, c.d_v)
     row_lse = tl.load(tiles.addresses(lse, own.spot), own.spot.keep, other=0.0)
+    if c.walk.packed:  # The forward pass may have been that of a backend which spoils fewer rows.
+        row_lse = tl.where(own.rows.state == FAULTY, float("nan"), row_lse)
     if cast_dout is not None:
         dout_tile = tiles.cast(dout_tile, q.base.dtype.element_ty)
         tiles.store(cast_dout, own.spot, dout_tile, c.d_v)

@@ -8,7 +8,7 @@ import triton.language as tl
 from attnhub.backends.triton.kernels import Block
 from attnhub.backends.triton.kernels.order import Divisor, Place, divide
 from attnhub.backends.triton.kernels.prepare import last_reached, run_of
-from attnhub.backends.triton.kernels.rows import Data, index_of, solve, spot_of
+from attnhub.backends.triton.kernels.rows import Data, index_of, solve, spoil, spot_of
 from attnhub.backends.triton.kernels.sums import merge_row
 from attnhub.backends.triton.kernels.tiles import Offset, Tokens
 from attnhub.backends.triton.kernels.walk import Owned, TileRange, share_of
@@ -131,6 +131,8 @@ def take(data: Data, roster: Roster, b: Block, walk: tl.constexpr) -> tuple[Owne
     index, stored = index_of(head, first, walk.own), tl.arange(0, walk.own.tile) < count
     spot = spot_of(data, job.slot, head, first, stored, walk.own, walk.hooks.own_tokens)
     rows = solve(data, b, index, walk.hooks)
+    if walk.packed_queries:  # An earlier sequence has taken some of this one's tokens.
+        rows = spoil(rows, walk.hooks.own_start(data, b) < share.first_token)
     run = run_of(rows, walk)
     if walk.hooks.has_rest:  # Every step is masked.
         run = TileRange(run.start, run.full_start, run.start, run.stop, run.steps, run.list_start, run.list_size)

@@ -17,6 +17,7 @@ from attnhub.backends.triton.kernels.walk import RUN_FIELDS, Extent, Tables, Til
 _FAR = tl.constexpr(2**31 - 1)
 # Each round of the search waits for memory once, so it is 16-way: three rounds cover 4096 sequences.
 _WAYS = tl.constexpr(16)
+_OFFSETS_AT_ONCE = tl.constexpr(1024)
 
 
 class Sizes(NamedTuple):
@@ -81,6 +82,27 @@ def scan(data: Data, sizes: Sizes, classes: Block, walk: tl.constexpr) -> None:
 
 @triton.jit
 def prepare(data: Data, sizes: Sizes, findings: Findings, room: Room, tables: Tables, walk: tl.constexpr) -> None:
+    """Where `tables.fallen` is wanted, one more block fills it in."""
+    if tables.fallen is None:
+        _prepare_tile(data, sizes, findings, room, tables, walk)
+    elif tl.program_id(0) == tl.num_programs(0) - 1:
+        tl.store(tables.fallen, _any_fall(data, sizes.sequences, walk.hooks))
+    else:
+        _prepare_tile(data, sizes, findings, room, tables, walk)
+
+
+@triton.jit
+def _any_fall(data: Data, sequences: Block, hooks: tl.constexpr) -> Block:
+    fell = tl.zeros((_OFFSETS_AT_ONCE,), tl.int1)
+    for chunk in range(1, sequences, _OFFSETS_AT_ONCE):
+        b = tl.minimum(chunk + tl.arange(0, _OFFSETS_AT_ONCE), sequences - 1)
+        fell |= hooks.own_start(data, b) < hooks.own_start(data, b - 1)
+        fell |= hooks.other_start(data, b) < hooks.other_start(data, b - 1)
+    return tl.max(fell.to(tl.int32))
+
+
+@triton.jit
+def _prepare_tile(data: Data, sizes: Sizes, findings: Findings, room: Room, tables: Tables, walk: tl.constexpr) -> None:
     slot, head, tile = _place(sizes.own.tiles, sizes, tl.program_id(0))
     index = index_of(head, tile * walk.own.tile, walk.own)
     token = index.base + index.lane

@@ -94,3 +94,8 @@ def solve(data: Data, b: Block, index: Index, hooks: tl.constexpr) -> Rows:
     state = tl.where(faulty, FAULTY, tl.where(valid, VALID, PADDING))
     each = tl.zeros_like(index.lane)
     return Rows(b, start + each, stop + each, state + each)
+
+
+@triton.jit
+def spoil(rows: Rows, faulty: Block) -> Rows:
+    return Rows(rows.b, rows.start, rows.stop, tl.where(faulty, FAULTY, rows.state))

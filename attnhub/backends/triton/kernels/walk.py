@@ -7,7 +7,7 @@ import triton.language as tl
 
 from attnhub.backends.triton.kernels import Block
 from attnhub.backends.triton.kernels.order import Place, TileOrder, place
-from attnhub.backends.triton.kernels.rows import Data, Index, Rows, index_of, lanes, solve, spot_of
+from attnhub.backends.triton.kernels.rows import Data, Index, Rows, index_of, lanes, solve, spoil, spot_of
 from attnhub.backends.triton.kernels.tiles import Spot
 
 
@@ -41,6 +41,7 @@ class Tables(NamedTuple):
     steps: Block  # the lists: twice a tile's index, plus 1 if it is partial
     rows: Block  # [4, tokens], under Packed: the fields of Rows
     other_valid: Block  # [the other side's tokens]
+    fallen: Block  # [1], for packed queries: some sequence starts before its predecessor, so `rows` is meaningless
 
 
 class Work(NamedTuple):
@@ -84,6 +85,8 @@ def own_tile(work: Work, last_first: tl.constexpr, c: tl.constexpr) -> Owned:
             tl.load(field + 2 * size, stored, other=0),
             tl.load(field + 3 * size, stored, other=0),
         )
+        if work.tables.fallen is not None:
+            rows = spoil(rows, tl.load(work.tables.fallen) != 0)
     else:
         rows = solve(work.data, at.slot, index, c.walk.hooks)
     first_step, stop_step = 0, run.steps
