@@ -10,6 +10,7 @@ pytest.importorskip("triton")
 
 from attnhub import Dense, Dropout, Packed, Paged, Scales, Spec, masks, ops, scores
 from attnhub.backends.triton import Triton, configs, launcher
+from attnhub.backends.triton.schedule import Config
 from attnhub.frameworks.triton.compiler import compile_all
 from attnhub.frameworks.triton.entry import entries
 from attnhub.plugin import FP8, ArrayInfo, Device, reasons_against
@@ -112,6 +113,26 @@ def test_hopper_kernels_copy_asynchronously_into_warpgroup_matmuls(layout):
     for ptx in main.values():
         assert "wgmma.mma_async" in ptx
         assert "cp.async.cg" in ptx  # 16 bytes a thread
+
+
+def test_a_list_of_blocks_is_searched_once_for_each_row_of_a_tile():
+    def comparisons(blocks):
+        p = problem("sm90", Spec(mask=masks.selected(Shaped(4, 4, 2048, blocks), 64)), hq=4)
+        *_, forward = entries(launcher.forward_program(p, Config(64, 64, 4, 3)))
+        return compile_all([forward], p.device)[0].asm["ptx"].count("setp.")
+
+    # A thread has 32 entries, in 2 rows. Each listed block costs a row one comparison, and perhaps a load's guard.
+    assert 0 < comparisons(8) - comparisons(4) <= 4 * 2 * 2
+
+
+@pytest.mark.parametrize(("narrow", "wide"), [(16, 32), (40, 64)])
+def test_a_narrow_head_is_not_expected_to_be_faster_unless_memory_bounds_it(narrow, wide):
+    def expected(d, sq):
+        p = problem("sm90", Spec(), d=d, b=64, sq=sq, sk=16384)
+        return min(candidate.microseconds for candidate in configs.candidates(p))
+
+    assert expected(narrow, 2048) == pytest.approx(expected(wide, 2048), rel=0.02)
+    assert expected(narrow, 1) < 0.8 * expected(wide, 1)
 
 
 def paged(arch, dtype="bfloat16", cache="bfloat16", *, d=128, d_v=128, size=16, packed=False, **fields):

@@ -154,6 +154,10 @@ def step_to(step: Block, data: Data, tables: Tables, owned: Owned, walk: tl.cons
         first = run.start + step * walk.other.tile
         partial = first < run.full_start
     index = index_of(at.head, first, walk.other)
+    if walk.listed and not (walk.hooks.own_keys or walk.hooks.on_grid):
+        # This changes no value, but the pipeline hides from LLVM that `first` is a multiple of the tile. Knowing it,
+        # LLVM evaluates a mask of `j // block` once for a row, and not for each of its keys.
+        index = index_of(at.head, first // walk.other.tile * walk.other.tile, walk.other)
     if walk.hooks.on_grid:
         keep = walk.hooks.other_valid(data, at.slot, index)
     else:
