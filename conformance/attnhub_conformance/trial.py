@@ -1,7 +1,7 @@
 """One backend on trial in one framework: the steps that scenarios are made of, and the tally of how they went."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import attnhub
 from attnhub_conformance.call import Call
@@ -48,6 +48,13 @@ class Trial:
             with must_raise(attnhub.UnsupportedError, f"when asked for {form.value}, which it does not declare"):
                 self.driver.bind(call, self.backend, form)(arrays)
         return None
+
+    def accepted(self, calls: Iterable[Call]) -> Iterator[tuple[Call, Arrays, Form]]:
+        """Each call that the backend does not refuse, with its inputs and its form."""
+        for call in calls:
+            arrays = self.put(call)
+            if form := self.form(call, arrays):
+                yield call, arrays, form
 
     def judge(self, results: Mapping[str, Stored], expected: Mapping[str, Expected]) -> None:
         """Names the first wrong result in full, and the others by name."""

@@ -33,15 +33,13 @@ def same_bits(trial: Trial, case: Case) -> None:
 
 
 def repeat(trial: Trial, case: Case) -> None:
-    for call in case.calls:
-        arrays = trial.put(call)
-        if form := trial.form(call, arrays):
-            function = trial.driver.bind(call, trial.backend, form)
-            first = trial.get(function(arrays))
-            trial.judge(first, reference(call))
-            for run in range(2, 31 if trial.driver.gpus else 4):
-                for name, result in trial.get(function(arrays)).items():
-                    require_same_bits(name, result, first[name], f"on run {run}")
+    for call, arrays, form in trial.accepted(case.calls):
+        function = trial.driver.bind(call, trial.backend, form)
+        first = trial.get(function(arrays))
+        trial.judge(first, reference(call))
+        for run in range(2, 31 if trial.driver.gpus else 4):
+            for name, result in trial.get(function(arrays)).items():
+                require_same_bits(name, result, first[name], f"on run {run}")
 
 
 def many_queries(trial: Trial, case: Case) -> None:

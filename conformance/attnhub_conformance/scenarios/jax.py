@@ -18,19 +18,15 @@ from attnhub_conformance.trial import Trial
 
 
 def eager(trial: Trial, case: Case) -> None:
-    for call in case.calls:
-        arrays = trial.put(call)
-        if form := trial.form(call, arrays):
-            trial.judge(trial.get(without_jit(call, trial.backend, form)(arrays)), reference(call))
+    for call, arrays, form in trial.accepted(case.calls):
+        trial.judge(trial.get(without_jit(call, trial.backend, form)(arrays)), reference(call))
 
 
 def spec_argument(trial: Trial, case: Case) -> None:
     """The spec crosses jit as a pytree."""
-    for call in case.calls:
-        arrays = trial.put(call)
-        if form := trial.form(call, arrays):
-            function = jax.jit(functools.partial(attend, backend=trial.backend, form=form))
-            trial.judge(trial.get(function(build_spec(call, arrays), arrays)), reference(call))
+    for call, arrays, form in trial.accepted(case.calls):
+        function = jax.jit(functools.partial(attend, backend=trial.backend, form=form))
+        trial.judge(trial.get(function(build_spec(call, arrays), arrays)), reference(call))
 
 
 def _stacked(trial: Trial, call: Call, shared: bool, over: Callable[[Function], Function]) -> None:
@@ -68,10 +64,6 @@ def sharded(trial: Trial, case: Case) -> None:
         raise Unavailable("needs 2 devices")
     mesh = jax.sharding.Mesh(np.array(devices), ("b",))
     split, whole = (jax.NamedSharding(mesh, jax.P(*axes)) for axes in (["b"], []))  # type: ignore[no-untyped-call]
-    for call in case.calls:
-        arrays = trial.put(call)
-        if form := trial.form(call, arrays):
-            placed = {
-                name: jax.device_put(x, split if name in ("q", "k", "v") else whole) for name, x in arrays.items()
-            }
-            trial.judge(trial.get(trial.driver.bind(call, trial.backend, form)(placed)), reference(call))
+    for call, arrays, form in trial.accepted(case.calls):
+        placed = {name: jax.device_put(x, split if name in ("q", "k", "v") else whole) for name, x in arrays.items()}
+        trial.judge(trial.get(trial.driver.bind(call, trial.backend, form)(placed)), reference(call))

@@ -36,10 +36,7 @@ def drawn_seed(trial: Trial, case: Case) -> None:
 
     The values are one-hot and dout is 1, so out holds the weights, and dv their sums over the queries.
     """
-    for call in case.calls:
-        arrays = trial.put(call)
-        if not (form := trial.form(call, arrays)):
-            continue
+    for call, arrays, form in trial.accepted(case.calls):
         function, runs = trial.driver.bind(call, trial.backend, form), []
         with torch.random.fork_rng(range(min(trial.driver.gpus, 1))):
             for _ in range(2):
@@ -66,22 +63,19 @@ def compiled(trial: Trial, case: Case) -> None:
         """A graph's backward pass is given a gradient for each of its results that could have one."""
         return {name: x if name in read else x.detach() for name, x in attend(*arguments).items()}
 
-    for call in case.calls:
-        arrays, function = trial.put(call), functools.partial(detaching, differentiated(call)[0])
-        if form := trial.form(call, arrays):
-            results = with_gradients(call, form, _forward(trial, call, form, function))(arrays)
-            trial.judge(trial.get(results), reference(call))
-            for name, eager in _forward(trial, call, form)(arrays).items():
-                if results[name].squeeze().stride() != eager.squeeze().stride():
-                    raise Nonconformance(f"{name} has other strides compiled than eager")
+    for call, arrays, form in trial.accepted(case.calls):
+        function = functools.partial(detaching, differentiated(call)[0])
+        results = with_gradients(call, form, _forward(trial, call, form, function))(arrays)
+        trial.judge(trial.get(results), reference(call))
+        for name, eager in _forward(trial, call, form)(arrays).items():
+            if results[name].squeeze().stride() != eager.squeeze().stride():
+                raise Nonconformance(f"{name} has other strides compiled than eager")
 
 
 def checkpointed(trial: Trial, case: Case) -> None:
-    for call in case.calls:
-        arrays = trial.put(call)
-        if form := trial.form(call, arrays):
-            forward = functools.partial(checkpoint, _forward(trial, call, form), use_reentrant=False)
-            trial.judge(trial.get(with_gradients(call, form, forward)(arrays)), reference(call))
+    for call, arrays, form in trial.accepted(case.calls):
+        forward = functools.partial(checkpoint, _forward(trial, call, form), use_reentrant=False)
+        trial.judge(trial.get(with_gradients(call, form, forward)(arrays)), reference(call))
 
 
 def vmap(trial: Trial, case: Case) -> None:
@@ -114,10 +108,7 @@ def vmap(trial: Trial, case: Case) -> None:
 
 def side_stream(trial: Trial, case: Case) -> None:
     """The inputs arrive behind slow work on a side stream, so a launch on any other stream reads zeros."""
-    for call in case.calls:
-        ready = trial.put(call)
-        if not (form := trial.form(call, ready)):
-            continue
+    for call, ready, form in trial.accepted(case.calls):
         function = trial.driver.bind(call, trial.backend, form)
         late = {name: torch.zeros_like(array) for name, array in ready.items()}
         ballast = torch.zeros(4096, 4096, device="cuda")
@@ -158,10 +149,7 @@ def graph(trial: Trial, case: Case) -> None:
 
 def large_pool(trial: Trial, case: Case) -> None:
     """The pages lie past 2^31 elements of pools with the same strides, which must be read in place."""
-    for call in case.calls:
-        arrays = trial.put(call)
-        if not (form := trial.form(call, arrays)):
-            continue
+    for call, arrays, form in trial.accepted(case.calls):
         ahead = 2**31 // min(arrays[name].stride(0) for name in "kv") + 1
         arrays |= {name: _after_unused_pages(arrays[name], ahead) for name in "kv"}
         arrays["page_table"] += ahead
