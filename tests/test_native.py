@@ -12,6 +12,7 @@ from attnhub import Spec, masks
 from attnhub.backends.native import Native, torch_cudnn
 from attnhub.frameworks import torch_private
 from attnhub.plugin import Device, reasons_against
+from attnhub_conformance import Call, reproduce
 
 H100 = Device("cuda", "NVIDIA H100", "sm90", 132)
 CAUSAL = Spec(mask=masks.causal())
@@ -39,6 +40,14 @@ def test_a_decoding_steps_causal_mask_hides_nothing():
     q, k = torch.zeros(1, 1, 1, 1), torch.arange(3.0).reshape(1, 3, 1, 1)
     assert attnhub.attention(CAUSAL.replace(align="end"), q, k, k, backend="native").item() == 1
     assert attnhub.attention(CAUSAL.replace(align="start"), q, k, k, backend="native").item() == 0
+
+
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("sk", [9, 2**14])
+def test_a_decoding_step_takes_a_groups_heads_as_queries(layout, dtype, sk):
+    call = Call(b=2, sq=1, sk=sk, hk=2, group=3, d=8, dtype=dtype, layout=layout)
+    assert 0 < reproduce(call, "native", "torch", "cpu") <= 1
 
 
 def test_a_scale_that_underflows_float32_still_hides_keys():
