@@ -157,6 +157,13 @@ def test_gradients_are_compared_with_every_expert_and_steps_are_timed_with_the_m
     assert chosen == [8, 8, 4, 4]
 
 
+def test_cpu_command_times_both_passes_beside_sdpa(capsys):
+    assert main(["cpu", "*.tiny-16", "--repeats", "1"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [row[1] for row in rows] == ["forward", "train"] * 2
+    assert all(float(row[4]) == pytest.approx(float(row[3]) / float(row[2]), abs=0.02) for row in rows)
+
+
 def test_dropins_command_times_each_function(capsys):
     assert main(["dropins", "--device", "cpu", "--calls", "1"]) == 0
     assert len({line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]}) == 7

@@ -13,7 +13,7 @@ import torch
 
 import attnhub
 from attnhub.cli.options import positive
-from attnhub_bench import growth, mask_costs, steps, training
+from attnhub_bench import growth, mask_costs, on_cpu, steps, training
 from attnhub_bench.cases import PASSES, UsageError, load_cases, matching
 from attnhub_bench.contenders import OWN_DEFAULT, find_contenders
 from attnhub_bench.contenders.doors import DOORS
@@ -134,6 +134,12 @@ def _dropins(args: argparse.Namespace) -> int:
     return 0
 
 
+def _cpu(args: argparse.Namespace) -> int:
+    cases = list(matching(on_cpu.CASES, args.cases).values())
+    print(on_cpu.format_races(list(on_cpu.measure_races(cases, args.repeats)), markdown=args.markdown))
+    return 0
+
+
 COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
     "run": _run,
     "report": _report,
@@ -142,6 +148,7 @@ COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
     "train": _train,
     "steps": _steps,
     "dropins": _dropins,
+    "cpu": _cpu,
 }
 
 
@@ -181,6 +188,7 @@ def _parser() -> argparse.ArgumentParser:
     train = commands.add_parser("train", help="train a GPT-2-shaped model, beside eager attention")
     whole = commands.add_parser("steps", help="time models' training steps, beside their stock attentions")
     dropins = commands.add_parser("dropins", help="time what each drop-in function adds to a call")
+    cpu = commands.add_parser("cpu", help="time calls of a CPU's size, beside torch's SDPA")
     count, seconds = positive(int), positive(float)
 
     run.add_argument("cases", nargs="*", metavar="GLOB", help="case names, such as 'short.*' (default: all)")
@@ -202,6 +210,8 @@ def _parser() -> argparse.ArgumentParser:
     whole.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)} (default: all)")
     whole.add_argument("--repeats", type=count, default=10, help="timed steps (default: 10)")
     dropins.add_argument("--calls", type=count, default=200, help="in each timed loop (default: 200)")
+    cpu.add_argument("cases", nargs="*", metavar="GLOB", help="case names, such as 'bfloat16.*' (default: all)")
+    cpu.add_argument("--repeats", type=count, default=7, help="turns that each contender takes (default: 7)")
     for command in (run, memory):
         command.add_argument(
             "-c",
@@ -217,6 +227,6 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--size", choices=("full", "tiny"), help="(default: full on a GPU, tiny on a CPU)")
     for command in (run, memory, masks, train, whole, dropins):
         command.add_argument("--device", choices=("cuda", "cpu"), help="(default: cuda if there is one)")
-    for command in (run, report, memory, masks, train, whole, dropins):
+    for command in (run, report, memory, masks, train, whole, dropins, cpu):
         command.add_argument("--markdown", action="store_true", help="print Markdown")
     return parser
