@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+from attnhub.backends.common.widths import costed_width
 from attnhub.plugin import Backend, Backward, Candidate, Capabilities, Forward, Problem, estimate, hookimpl
 
 _CPU = Capabilities(
@@ -77,7 +78,7 @@ def _cudnn_estimate(p: Problem, ideal: float) -> float:
     waves, longest = p.b * p.hq * math.ceil(p.sq / 128) / p.device.cores, math.ceil(p.sk / 128) + 1
     causal = "causal" in p.features
     steps = max(waves * (longest + 2) / 2, longest) + longest / 4 if causal else math.ceil(waves) * longest
-    step = 2 * 128 * 128 * (p.d + p.d_v) * (1 if p.which == "forward" else 2.5) / 6e6
+    step = 2 * 128 * 128 * costed_width(p) * (1 if p.which == "forward" else 2.5) / 6e6
     main = math.pow(ideal, 0.3) * math.pow((5 + steps * step) / 0.7, 0.7)
     if p.which == "forward":
         return main

@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 from attnhub.backends.common.jobs import is_decoding, is_ragged
+from attnhub.backends.common.widths import costed_width
 from attnhub.plugin import Problem, estimate, key_ranges, typical
 
 
@@ -100,17 +101,12 @@ def microseconds(p: Problem, config: Config | BackwardConfig, speed: float) -> f
         keys = min(keys, 128 if p.grid else 384)  # Large tiles would spill, or take in much that is hidden.
     empty_rows = -(-rows // tile_q) * tile_q / max(rows, 16)
     waste = empty_rows * (keys + 1.2 * walked) / (keys + 16) / speed
-    throughput = max(estimate(p, efficiency=0.1 if p.dtype == "float32" else 0.55), _softmax_time(p)) * math.sqrt(waste)
+    narrow = p.flops * costed_width(p) / (p.d + p.d_v) / 3.3e6 / p.device.cores
+    throughput = max(estimate(p, efficiency=0.1 if p.dtype == "float32" else 0.55), narrow) * math.sqrt(waste)
     even = math.cbrt(throughput**3 + serial**3)  # the greater, softly
     if isinstance(config, Config) and config.jobs:
         return even + 4
     return even * 1.25 if is_ragged_decoding(p) else even
-
-
-def _softmax_time(p: Problem) -> float:
-    """Narrow heads are bound by the work on each score: a step at d = 40 has as many instructions as one at 64."""
-    width = p.d + p.d_v
-    return p.flops / width * (64 if width <= 64 else 128) / 3.3e6 / p.device.cores
 
 
 def is_ragged_decoding(p: Problem) -> bool:
