@@ -51,7 +51,10 @@ def measure_races(cases: Sequence[Case], repeats: int) -> Iterator[Race]:
     for case in cases:
         for pass_ in case.passes:
             inputs = make_inputs(case, "cpu", train=pass_ == "train")
-            with Attnhub(AUTO).prepare(inputs, DEFAULT_VARIANT) as own, Sdpa("sdpa").prepare(inputs, DEFAULT_VARIANT) as sdpa:
+            with (
+                Attnhub(AUTO).prepare(inputs, DEFAULT_VARIANT) as own,
+                Sdpa("sdpa").prepare(inputs, DEFAULT_VARIANT) as sdpa,
+            ):
                 check(inputs, inputs.step(own)())
                 yield Race(case, pass_, *_quickest([inputs.step(own), inputs.step(sdpa)], repeats))
 
@@ -69,5 +72,9 @@ def format_races(races: Sequence[Race], *, markdown: bool = False) -> str:
     for race in races:
         ratio = race.sdpa_us / race.own_us
         times = f"{race.own_us:.1f}", f"{race.sdpa_us:.1f}", f"{ratio:.2f}"
-        lines.append([race.case.name, race.pass_, *times, f"{race.target:g} {'met' if ratio >= race.target else 'missed'}"])
-    return render(["case", "pass", "attnhub us", "sdpa us", "sdpa/attnhub", "target"], lines, labels=2, markdown=markdown)
+        lines.append(
+            [race.case.name, race.pass_, *times, f"{race.target:g} {'met' if ratio >= race.target else 'missed'}"]
+        )
+    return render(
+        ["case", "pass", "attnhub us", "sdpa us", "sdpa/attnhub", "target"], lines, labels=2, markdown=markdown
+    )

@@ -1,8 +1,8 @@
 """torch's flash attention kernel for CPUs. It takes [b, h, s, d] views with any outer strides.
 
 On 16-bit inputs, torch 2.11 takes a fast exp that leaves lse about 1e-5 off, and sums gradients in 16 bits: over 2^17
-queries in bfloat16 they came out a quarter short. Even on tiles of 1,024 queries they can exceed the conformance suite's
-bound. So lse and gradients are computed from float32 copies.
+queries in bfloat16 they came out a quarter short. Even on tiles of 1,024 queries they can exceed the conformance
+suite's bound. So lse and gradients are computed from float32 copies.
 """
 
 from __future__ import annotations
@@ -61,7 +61,8 @@ def bind_backward(problem: Problem) -> Backward:
             return in_pieces(q, k, v, arrays, out, lse, dout, dlse)
         inputs = [turn(x.to(lse.dtype) if copies else x) for x in (dout, q, k, v, out)]
         gradients = cpu_flash_backward(*inputs, lse, 0.0, causal, attn_mask=bias, scale=scale)
-        return Gradients(*[turn(x.to(q.dtype) if copies else x) for x in gradients])
+        dq, dk, dv = [turn(x.to(q.dtype) if copies else x) for x in gradients]
+        return Gradients(dq, dk, dv)
 
     return backward
 
