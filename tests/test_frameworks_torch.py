@@ -116,6 +116,9 @@ def test_attention_backward_gives_autograds_gradients():
     out, lse = attnhub.attention(spec, q, k, v, return_lse=True)
     gradients = attnhub.attention_backward(spec, q, k, v, out, lse, 2 * out)
     torch.testing.assert_close(gradients[:4], results(with_sinks)[1:])
+    for dout in (out[:, 1:], out.half()):  # A call that has run once is checked again.
+        with pytest.raises(attnhub.SpecError, match="dout is"):
+            attnhub.attention_backward(spec, q, k, v, out, lse, dout)
 
 
 @both_calls

@@ -16,7 +16,7 @@ from attnhub.dispatch.families import Bound, Families
 from attnhub.errors import UnsupportedError
 from attnhub.frameworks.torch_arrays import autocasting, make_contiguous, make_readable, without_autocast
 from attnhub.frameworks.torch_key import Described, Key
-from attnhub.frameworks.torch_private import any_autocast, plain_apply
+from attnhub.frameworks.torch_private import any_autocast, forward_mode, plain_apply
 from attnhub.spec.check import differentiated, for_backward
 from attnhub.spec.expr import FALSE
 from attnhub.spec.problem import Problem
@@ -157,11 +157,7 @@ class Attention(FirstOrder):
         q, k, v, out, lse, *arrays = ctx.saved_tensors
         call: Call = ctx.call
         dout = torch.zeros_like(out) if dout is None else dout
-        darrays: Sequence[Tensor]
-        if is_grad_enabled():
-            dq, dk, dv, dsinks, *darrays = apply_gradients(call, q, k, v, out, lse, dout, dlse, *arrays)
-        else:
-            dq, dk, dv, dsinks, darrays = call.backward(q, k, v, arrays, out, lse, dout, dlse)
+        dq, dk, dv, dsinks, darrays = gradients_of(call, q, k, v, arrays, out, lse, dout, dlse)
         return None, dq, dk, dv, *by_slot(call.relative, call.facts.differentiated, dsinks, darrays)
 
 
@@ -175,4 +171,12 @@ class FirstGradients(FirstOrder):
         return dq, dk, dv, dsinks, *darrays
 
 
-apply_attention, apply_gradients = plain_apply(Attention), plain_apply(FirstGradients)
+apply_attention, _apply_gradients = plain_apply(Attention), plain_apply(FirstGradients)
+
+
+def gradients_of(call: Call, q: Tensor, k: Tensor, v: Tensor, arrays: Sequence[Tensor], *residuals: Any) -> Gradients:
+    """`call.backward`, as a node of the graph if one is being recorded."""
+    if not (is_grad_enabled() or forward_mode()):
+        return call.backward(q, k, v, arrays, *residuals)
+    dq, dk, dv, dsinks, *darrays = _apply_gradients(call, q, k, v, *residuals, *arrays)
+    return Gradients(dq, dk, dv, dsinks, tuple(darrays))

@@ -17,10 +17,10 @@ from attnhub.frameworks.torch_call import (
     Call,
     Facts,
     apply_attention,
-    apply_gradients,
     backwards,
     describe_forward,
     forwards,
+    gradients_of,
     reads_contents,
 )
 from attnhub.frameworks.torch_key import Described, Key, Origin, check_inputs, key_of
@@ -74,16 +74,18 @@ def backward(
     """From q, k, v, out, lse, dout and dlse, the gradients of q, k, v and the spec's arrays: at least those wanted."""
     q, k, v = tensors[:3]
     key = key_of(spec, q, k, v, True, name, batch, origin)
-    if (call := _backward_calls.get((key, wanted, own_residuals))) is None:
+    residuals = {label: x for label, x in zip(RESIDUALS, tensors[3:], strict=True) if x is not None or label != "dlse"}
+    check_tensors(residuals, q.device)
+    whole_key = key, wanted, own_residuals, *[(x.shape, x.dtype) for x in residuals.values()]
+    if (call := _backward_calls.get(whole_key)) is None:
         check_inputs(spec, q, k, v)
         problem = Described.of(key).problem(lse=True)
         facts = Facts((), True, reads_contents(problem), differentiated(problem, wanted), own_residuals)
-        call = _backward_calls.add((key, wanted, own_residuals), Call(key, NotImplemented, facts, problem))
-    residuals = {label: x for label, x in zip(RESIDUALS, tensors[3:], strict=True) if x is not None or label != "dlse"}
-    check_tensors(residuals, q.device)
-    check_residuals(call.relative, {label: Signature(*signature(x)).info for label, x in residuals.items()})
-    check_spec_contents(call.relative, spec)
-    dq, dk, dv, dsinks, *darrays = apply_gradients(call, *tensors, *spec.arrays)
+        check_residuals(problem, {label: Signature(*signature(x)).info for label, x in residuals.items()})
+        call = _backward_calls.add(whole_key, Call(key, NotImplemented, facts, problem))
+    if call.facts.reads_contents:
+        check_spec_contents(call.relative, spec)
+    dq, dk, dv, dsinks, darrays = gradients_of(call, q, k, v, spec.arrays, *tensors[3:])
     return [dq, dk, dv, *by_slot(call.relative, call.facts.differentiated, dsinks, darrays)]
 
 

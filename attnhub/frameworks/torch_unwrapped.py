@@ -98,7 +98,9 @@ def backward(
     pairs = itertools.compress(
         zip(without_autocast(inputs[0], unwrapped), inputs, strict=False), (True, True, True, *wanted)
     )
-    return [gradient.reshape(x.shape).contiguous() for gradient, x in pairs]
+    return [
+        (gradient if gradient.shape == x.shape else gradient.reshape(x.shape)).contiguous() for gradient, x in pairs
+    ]
 
 
 def _as_one(site: Site, inputs: Sequence[Tensor]) -> tuple[_Call, Folded | None]:
