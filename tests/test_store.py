@@ -163,6 +163,7 @@ def test_the_default_folder_is_the_users_cache(tmp_path, monkeypatch):
     [
         {"versions": {"torch": "1.0"}},
         {"versions": {"triton": "1.0"}},
+        {"versions": {"cutlass": "1.0"}},
         {"versions": {"backend:native": "0"}},
         {"framework": "jax"},
         {"device": Device("cpu", cores=(os.cpu_count() or 1) + 1)},

@@ -18,7 +18,7 @@ from attnhub.dispatch.shipped import measurements_for
 from attnhub.dispatch.versions import installed_version
 from attnhub.spec.problem import Device
 
-_LIBRARIES = ("attnhub", "torch", "jax", "triton", "jax-triton")
+_LIBRARIES = ("attnhub", "torch", "jax", "triton", "jax-triton", "nvidia-cutlass-dsl")
 
 
 def info(args: argparse.Namespace) -> str:

@@ -10,6 +10,9 @@ from collections.abc import Iterable
 
 from attnhub.dispatch.backend import Backend
 
+# Where the names differ. Asking `importlib.metadata` would read every installed package's list of files.
+_DISTRIBUTIONS = {"cutlass": "nvidia-cutlass-dsl"}
+
 
 def versions_of(framework: str, backends: Iterable[Backend]) -> dict[str, str]:
     found = {framework: str(importlib.import_module(framework).__version__)}
@@ -22,7 +25,8 @@ def versions_of(framework: str, backends: Iterable[Backend]) -> dict[str, str]:
 
 
 @functools.cache
-def installed_version(distribution: str) -> str | None:
+def installed_version(library: str) -> str | None:
+    """By a distribution's name, or a module's."""
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        return importlib.metadata.version(distribution)
+        return importlib.metadata.version(_DISTRIBUTIONS.get(library, library))
     return None
