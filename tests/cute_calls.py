@@ -74,6 +74,34 @@ CALLS = {
         Call(0, 0, group=2, mask=mask("custom", "dilated_both_ways", 300, 4), sinks=sinks(2), loss="both"), 600, 600
     ).but(sq=600, sk=600),
     "dilated_with_few_keys": Call(4200, 120, mask=mask("custom", "dilated_both_ways", 4100, 2), layout="bhsd"),
+    "image": Call(
+        693, 693, b=2, hk=2, group=2, mask=mask("neighborhood", (33, 21), (3, 6)), sinks=sinks(4), loss="both"
+    ),
+    "causal_image": Call(
+        720,
+        720,
+        b=2,
+        d=128,
+        dtype="bfloat16",
+        layout="bhsd",
+        mask=mask("neighborhood", (18, 40), (1, 9)) & CAUSAL,
+        score=score("alibi", Array((0.01,), "float32")),
+        frozen=True,
+    ),
+    "short_window": Call(
+        1003,
+        1003,
+        group=8,
+        dtype="bfloat16",
+        mask=mask("sliding_window", 128),
+        sinks=sinks(8),
+        values=SHARP,
+        loss="both",
+    ),
+    "window_both_ways": Call(777, 777, b=3, group=3, d=40, d_v=56, mask=mask("window", 37, 70), lengths=(777, 0, 500)),
+    "window_with_a_bias": Call(
+        600, 600, group=2, d=128, mask=mask("window", 21, 5), bias=Noise((600, 600), "bfloat16"), frozen=True
+    ),
     "small_pages": paged(
         Call(0, 0, hk=2, group=3, mask=mask("sliding_window", 700), sinks=sinks(6), loss=None),
         Pages(8),

@@ -39,7 +39,7 @@ def problem(d=64, d_v=None, b=64, s=2048, device=H100, dtype="bfloat16"):
 
 
 def programs(forward):
-    backward = for_backward(forward, dlse=False, differentiated=())
+    backward = for_backward(forward, dlse=False, differentiated=(), own_residuals=True)
     passes = (forward, launcher.forward_program), (backward, launcher.backward_program)
     for p, program in passes[: 1 if forward.without_gradients else 2]:
         yield from ((x.config, program(p, x.config)) for x in configs.candidates(p))

@@ -134,7 +134,7 @@ class MaskLowering:
             keep &= (key >= query - radius) & (key <= query + radius)
         fills = (p, r) == (expr.i, expr.j) and data.sizes.sq == data.sizes.sk == math.prod(sizes)
         grid = (
-            Grid(sizes, radii, tuple(queries), tuple(keys), in_row_order)
+            Grid(sizes, radii, tuple(queries), tuple(keys), in_row_order, keep)
             if fills and data.sizes.layout != "packed" and not data.sizes.pages
             else None
         )

@@ -162,6 +162,7 @@ class Grid(NamedTuple):
     queries: tuple[Expr, ...]  # the nodes of the mask that give a query's coordinates
     keys: tuple[Expr, ...]
     implied: Expr  # conditions of the mask that its others make true of any two tokens on the grid
+    near: Expr  # all of its conditions that come from the grid
 
 
 class Dropping(NamedTuple):

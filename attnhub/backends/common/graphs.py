@@ -43,11 +43,10 @@ def rewritten(p: Problem, changes: Mapping[Expr, Expr], **fields: Any) -> Proble
     def new(graph: Expr) -> Expr:
         return expr.rewrite([graph], lambda part, _: changes.get(part))[0]
 
-    return dataclasses.replace(
-        p,
-        mask=None if p.mask is None else new(p.mask),
-        score=None if p.score is None else new(p.score),
-        dropout=p.dropout and p.dropout._replace(keep=new(p.dropout.keep)),
-        scales=p.scales and Scaling(*map(new, p.scales)),
-        **fields,
-    )
+    changed: dict[str, Any] = {
+        "mask": None if p.mask is None else new(p.mask),
+        "score": None if p.score is None else new(p.score),
+        "dropout": p.dropout and p.dropout._replace(keep=new(p.dropout.keep)),
+        "scales": p.scales and Scaling(*map(new, p.scales)),
+    }
+    return dataclasses.replace(p, **changed | fields)

@@ -42,6 +42,7 @@ class Order(NamedTuple):
     alignment: Any  # a walk starts on a multiple of so many tokens
     rotates: Any  # 1 if a walk starts where neighbouring tiles' do, so that they read their common rows together
     dealt: Any  # 1 if the blocks take the items in turn, and need no tickets
+    lead: Any  # tokens by which a sliding tile of keys starts before its queries, or None
 
 
 class Roster(NamedTuple):
@@ -63,6 +64,14 @@ class PageTable(NamedTuple):
     pages: Any
 
 
+class Strips(NamedTuple):
+    """See `strips.py`."""
+
+    count: Any
+    width: Any  # of the grid
+    radius: Any  # along a row
+
+
 class Work(NamedTuple):
     """The tables are `survey`'s. Each is None where the call has no need of it."""
 
@@ -76,6 +85,7 @@ class Work(NamedTuple):
     extremes: Any  # [tables, terms, granules and then groups of them, 2], in 64 bits
     roster: Roster | None
     table: PageTable | None
+    strips: Strips | None
 
 
 class Maps(NamedTuple):
@@ -83,7 +93,7 @@ class Maps(NamedTuple):
 
     own: tuple[Any, ...]
     walked: tuple[Any, ...]
-    stats: Any
+    stats: Any  # Under a crew, the Tokens of lse and dlse.
     bias: Any
     results: tuple[Any, ...]  # Tokens, where they are stored directly
 
@@ -111,3 +121,4 @@ class Planes(NamedTuple):
     folds: Any
     rows: Any
     tokens: Any
+    strips: Strips | None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 GROUP = 128  # threads in a warpgroup
+STRIP = 8  # columns of a grid that a block owns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,20 +24,31 @@ class Config:
     helpers: tuple[int, ...] = ()  # the registers of a group that follows a `Chain`'s dq, and of one for the stats
     broad: bool = False  # panels have 64 columns even if that wastes memory: TMA's time goes by rows, not bytes
     jobs: int = 0  # for each resident block, into which the device cuts the forward pass; 0 for none
+    crew: int = 0  # groups that take a whole block's steps in turn, with queries as rows. See `whole_rows.py`.
+    slide: int = 0  # keys by which the crew's tile moves on with a window
+    force: int = 0
+    skips: bool = False
+    strip: int = 0  # columns of a grid that it walks over. See `strips.py`.
 
     def __str__(self) -> str:
         marks = f"x{self.resident}" * (self.resident > 1) + "t" * self.turns + "n" * self.serial + "p" * self.paired
         marks += "w" * self.whole + "".join(f"h{x}" for x in self.helpers) + "b" * self.broad
-        marks += f"j{self.jobs}" * (self.jobs > 0)
+        marks += (
+            f"j{self.jobs}" * (self.jobs > 0)
+            + f"g{self.strip}" * (self.strip > 0)
+            + "k" * self.skips
+            + f"f{self.force}" * (self.force > 0)
+        )
+        marks += f"c{self.crew}" * (self.crew > 0) + f"m{self.slide}" * (self.slide > 0)
         return f"{self.rows}x{self.step}s{self.own_stages}{self.stages}r{self.producer}{marks}"
 
     @property
     def groups(self) -> int:
-        return self.rows // 64 + self.paired
+        return self.crew or self.rows // 64 + self.paired
 
     @property
     def chained(self) -> bool:
-        return bool(self.helpers)
+        return bool(self.helpers) and not self.crew
 
     @property
     def finishes_dq(self) -> bool:
@@ -45,11 +57,6 @@ class Config:
     @property
     def stats_helper(self) -> bool:
         return len(self.helpers) > 1
-
-    @property
-    def helper_rows(self) -> int:
-        """In one product for dq."""
-        return (self.helpers[0] - 40) // 8 * 16
 
     @property
     def threads(self) -> int:

@@ -10,15 +10,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from attnhub.backends.common.jobs import is_decoding
-from attnhub.backends.cute.blocks import BackwardConfig, Config
+from attnhub.backends.cute.blocks import STRIP, BackwardConfig, Config
 from attnhub.backends.cute.dilation import by_remainder
 from attnhub.backends.cute.estimate import microseconds
-from attnhub.backends.cute.schedule import fold_of, static_for
+from attnhub.backends.cute.schedule import fold_of, lead_of, static_for
 from attnhub.backends.cute.static import Static, panel_for
+from attnhub.backends.cute.strips import has_strips, strips_of
 from attnhub.plugin import FP8, Candidate, Problem
 
 SHARED_BYTES = 228 * 1024  # of a multiprocessor. The driver takes 1 KB for each block.
 _MOST_CHAINED_ROWS = 512  # With 1024, the blocks' unfinished dq no longer stays in L2.
+_SHIFTED = {"align_end", "offsets"}
 
 _C = Config
 _N = functools.partial(Config, serial=True)
@@ -89,9 +91,11 @@ _WHOLE = [_C(64, 64, 2, 2, resident=3, producer=24, whole=True), _C(64, 64, 2, 2
 _WIDE_WHOLE = [_C(128, 64, 1, 3, producer=24, whole=True)]
 _H = functools.partial(Config, 128, producer=24)
 _CHAINS = (
-    [_H(80, 2, 3, helpers=(88,)), _H(64, 2, 2, helpers=(88,))],
-    [_H(64, 2, 4, helpers=(80, 56))],
+    [_H(64, 2, stages, helpers=(88,)) for stages in (4, 3, 2)],
+    [_H(64, 2, 4, helpers=(64, 72)), _H(64, 2, 3, helpers=(64, 56), skips=True)],
 )
+_CREW_KEYS = (64, 80, 112, 144, 176, 208)
+_STRIPS = (12, 16, 20, 24, 32, 40, 48, 56)
 
 
 def candidates(p: Problem) -> list[Candidate]:
@@ -111,6 +115,7 @@ def _forward(p: Problem, broad: bool) -> list[Config]:
         seen = p.sk if left is None or right is None else left + right + 128 // fold_of(p)
         ladders += [ladder for least, ladder in _ONE_STEP if least < seen <= ladder[0].step]
         ladders += [_ONE_TILE] * (192 < p.sq * p.group <= 512)
+    ladders += _over_strips(p, [_N(192, 0, 2, 4, producer=32), _C(128, 0, 2, 3), _C(128, 0, 1, 2)], 2)
     long, *short = (_first(p, broad, ("out",), ladder) for ladder in ladders)
     return [long or ladders[0][-1], *filter(None, short)]
 
@@ -120,6 +125,9 @@ def _backward(p: Problem, broad: bool) -> list[BackwardConfig]:
     found = [BackwardConfig(first(("dq",), _DQ) or _DQ[-1], first(("dk", "dv"), _DKV) or _DKV[-1])]
     if (dq := first(("dq",), _SMALL)) and (dkv := first(("dk", "dv"), _SMALL)):
         found.append(BackwardConfig(dq, dkv))
+    for ladders in zip(*(_over_strips(p, [_C(128, 0, 2, 4), _C(128, 0, 1, 3)], n) for n in (2, STRIP))):
+        if (dq := first(("dq",), ladders[0])) and (dkv := first(("dk", "dv"), ladders[1])):
+            found.append(BackwardConfig(dq, dkv))
     alone = [] if "deterministic" in p.features else [_ADDING_DQ]
     if p.layout == "packed":  # A long sequence takes each chain that it meets over all of its keys.
         shared = p.sequences.q_start is p.sequences.kv_start
@@ -127,7 +135,44 @@ def _backward(p: Problem, broad: bool) -> list[BackwardConfig]:
     else:
         alone += [_WHOLE] * (p.sk <= 64) + [_WIDE_WHOLE] * (p.sk <= 128 and max(p.d, p.d_v) > 64)
         alone += _CHAINS if p.sk <= 128 or p.sq * p.group <= _MOST_CHAINED_ROWS else ()
+        alone += _crews(p) if p.own_residuals else ()
     return found + [BackwardConfig(None, x) for ladder in alone if (x := first(("dq", "dk", "dv"), ladder))]
+
+
+def _over_strips(p: Problem, ladder: Sequence[Config], unit: int) -> list[list[Config]]:
+    """With a margin that is a multiple of the unit, and steps of whole rows."""
+    if not has_strips(p):
+        return []
+    widths = [x for x in _STRIPS if x >= STRIP + 2 * strips_of(p).radius and (x - STRIP) % (2 * unit) == 0]
+    steps = [(width, step) for width in widths[:2] for step in (96, 80, 112, 64, 48) if step % width == 0]
+    return [[replace(x, strip=width, step=step) for width, step in steps for x in ladder]]
+
+
+def _crews(p: Problem) -> list[list[Config]]:
+    tiles = [(keys, 0) for keys in _CREW_KEYS if p.sk <= keys][:1]
+    left, right = p.window or (None, None)
+    if not tiles and left is not None and right is not None and p.sq == p.sk and not p.features & _SHIFTED:
+        slide = max(64 // fold_of(p), 16)
+        tiles = [(keys, slide) for keys in _CREW_KEYS if lead_of(p) + slide + right <= keys][:1]
+    blocks = -(-p.d // 64) + -(-p.d_v // 64)
+    crew = functools.partial(Config, step=64, producer=24, whole=True)
+    return [
+        [
+            crew(
+                keys,
+                own_stages=2,
+                stages=stages,
+                helpers=(keys * blocks // 2 + 32,),
+                crew=groups,
+                slide=slide,
+                serial=serial,
+            )
+            for groups, serial in ((2, False), (2, True), (1, False), (1, True))
+            for stages in (6, 4, 3, 2)
+        ]
+        for keys, slide in tiles
+        if keys * blocks <= 416
+    ]
 
 
 def _first(p: Problem, broad: bool, makes: tuple[str, ...], ladder: Sequence[Config]) -> Config | None:
@@ -137,8 +182,12 @@ def _first(p: Problem, broad: bool, makes: tuple[str, ...], ladder: Sequence[Con
 
 def _fits(c: Static) -> bool:
     config = c.config
+    if config.chained and c.d // 2 + 28 > config.helpers[0]:
+        return False
     if c.shares_dq and (c.d > 64 * config.groups or c.dq_strip.rows % 16):
         return False
-    if max(c.d_v, config.step) // 2 + 30 > config.registers_at_launch:  # ptxas fits any one matmul into those.
+    if (
+        max(c.d_v, config.rows if config.crew else config.step) // 2 + 30 > config.registers_at_launch
+    ):  # ptxas fits any one matmul into those.
         return False
     return (c.shared_bytes + 1024) * config.resident <= SHARED_BYTES and c.registers <= config.consumer_registers

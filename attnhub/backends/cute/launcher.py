@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from attnhub.backends.cute.arguments import Planes, Residuals
-from attnhub.backends.cute.blocks import BackwardConfig, Config
+from attnhub.backends.cute.blocks import STRIP, BackwardConfig, Config
 from attnhub.backends.cute.dilation import by_remainder
 from attnhub.backends.cute.operands import Operands
-from attnhub.backends.cute.static import ROW_BLOCK
+from attnhub.backends.cute.static import ROW_BLOCK, Tile
 from attnhub.backends.cute.walker import SMALL, Walker, ceil, launch, survey
 from attnhub.frameworks.cute import Box, Buffer, Launch, Program, TensorMap, Wide
 from attnhub.plugin import Problem
@@ -36,17 +36,19 @@ def backward_program(p: Problem, config: BackwardConfig) -> Program:
     dq, dk, dv = (x.contiguous(info.shape, p.dtype) for info in (p.q, p.k, p.v))
     *others, keys = walkers = [Walker(x, *kernel) for kernel in config.kernels]
     c = keys.static
-    planes = Planes(p.hq // c.fold, ceil(p.sq * c.fold, ROW_BLOCK) * ROW_BLOCK, p.sq)
-    count, stored = x.slots * planes.folds, not c.finds_stats or p.slots.sinks is not None
-    stats = Buffer((x.slots, planes.folds, 2, planes.rows), "float32") if stored else None
+    slots, tokens = keys.work.order.slots, walkers[0].problem.sq
+    planes = Planes(p.hq // c.fold, ceil(tokens * c.fold, ROW_BLOCK) * ROW_BLOCK, tokens, keys.work.strips)
+    count, stored = slots * planes.folds, not c.finds_stats or p.slots.sinks is not None
+    stats = Buffer((slots, planes.folds, 2, planes.rows), "float32") if stored else None
     given = Residuals(out.tokens, dout.tokens, lse, dlse if "lse_gradient" in p.features else None, stats)
 
-    parts = [x.contiguous(total.buffer.shape, p.dtype, keys.splits) if c.direct else total for total in (dk, dv)]
+    in_parts = c.direct == "float32"
+    parts = [x.contiguous(total.buffer.shape, p.dtype, keys.splits) if in_parts else total for total in (dk, dv)]
     maps = keys.maps([x.k, x.v], [x.q, dout], parts)
-    if stats is not None and not c.finds_stats:
-        strides = tuple(Wide(4 * planes.rows * n) for n in (1, 2, 2 * planes.folds))
-        box = Box("float32", (c.config.step, 2, 1, 1), 0)
-        maps = maps._replace(stats=TensorMap(stats, stats.shape[::-1], strides, box))
+    if c.config.crew:
+        maps = maps._replace(stats=(given.lse, given.dlse))
+    elif stats is not None and not c.finds_stats:
+        maps = maps._replace(stats=_stats_map(stats, planes, c.walked[0]))
 
     sums = Buffer((count, ceil(p.d, 16), planes.rows, 16), "float32") if c.adds_dq else None
     target = dq.map(c.dq_strip) if c.config.finishes_dq else sums
@@ -57,21 +59,35 @@ def backward_program(p: Problem, config: BackwardConfig) -> Program:
     if c.shares_dq and not c.finds_stats:
         blocks = count * ceil(4 * planes.rows, SMALL)
         launches.append(launch("stats:prepare", c, blocks, (given, planes, sums, x.data)))
-    launches.append(
-        keys.launch("key_gradients", maps, given if c.finds_stats else None, target, keys.scratch(), planes)
-    )
+    if c.config.crew:
+        launches.append(keys.launch("whole_rows", maps, stats, target, planes))
+    else:
+        residuals = given if c.finds_stats else None
+        launches.append(keys.launch("key_gradients", maps, residuals, target, keys.scratch(), planes))
     if sums is not None:
         blocks = count * ceil(planes.rows // ROW_BLOCK * 4 * ceil(p.d, 16), SMALL)
         launches.append(launch("sums:round_dq", c, blocks, (sums, planes, dq.tokens, p.scale)))
-    if c.direct:
+    if in_parts:
         launches += [_add_splits(part.buffer, total.buffer) for part, total in zip(parts, (dk, dv), strict=True)]
 
     dsinks = None
     if p.slots.sinks is not None:
         dsinks = Buffer((p.hq,), p.arrays[p.slots.sinks].dtype)
-        launches.append(launch("sums:sink_gradients", c, p.hq, (stats, planes, x.slots, dsinks, x.data), 1024, 128))
+        launches.append(launch("sums:sink_gradients", c, p.hq, (stats, planes, slots, dsinks, x.data), 1024, 128))
     inputs = [*x.inputs, out.buffer, lse.address, dout.buffer, dlse.address]
     return Program(inputs, launches, [dq.buffer, dk.buffer, dv.buffer, dsinks])
+
+
+def _stats_map(stats: Buffer, planes: Planes, step: Tile) -> TensorMap:
+    """A step over a strip takes in several strips' stats."""
+    slots, kinds, strips = stats.shape[0], 2 * planes.folds, planes.strips
+    axes = [(planes.rows, 1, step.rows), (kinds, planes.rows, 2), (slots, kinds * planes.rows, 1)]
+    if strips is not None:
+        across = (strips.count, kinds * planes.rows, step.across // STRIP)
+        axes[:1] = (STRIP, 1, STRIP), across, (planes.rows // STRIP, STRIP, step.rows // step.across)
+        axes[-1] = slots // strips.count, strips.count * kinds * planes.rows, 1
+    shape, strides, box = zip(*axes, strict=True)
+    return TensorMap(stats, shape, tuple(Wide(4 * x) for x in strides[1:]), Box("float32", box, 0))
 
 
 def _add_splits(parts: Buffer, total: Buffer) -> Launch:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from attnhub.backends.common.factors import factors_of
-from attnhub.backends.common.storage import by_page, by_slot_token_head, check_rows, in_splits, slots_of
-from attnhub.backends.cute.arguments import Data, Tokens
+from attnhub.backends.common.storage import by_page, by_slot_token_head, check_rows, in_splits
+from attnhub.backends.cute.arguments import Data, Strips, Tokens
 from attnhub.backends.cute.dilation import period_of
 from attnhub.backends.cute.static import Tile
 from attnhub.frameworks.cute import Box, Buffer, TensorMap, Wide
@@ -21,14 +21,18 @@ class Large(NamedTuple):
     shape: tuple[int, ...]  # slots, tokens, heads
     tokens: Tokens
 
-    def map(self, tile: Tile, tokens: int = 0) -> TensorMap:
+    def map(self, tile: Tile, strips: Strips | None = None, tokens: int = 0) -> TensorMap:
         """A copy takes a panel of the whole tile, or of so many tokens."""
         dtype = "float16" if self.buffer.dtype == FP8 else self.buffer.dtype
         x, (slots, length, heads) = self.tokens, self.shape
         shape, strides = [tile.width, heads, length, slots], [x.head, x.token, x.slot]
         if x.bits is not None:
             shape[3:3], strides[2:2] = [1 << x.bits], [x.remainder]
-        box = Box(dtype, (tile.panel, tile.fold, tokens or tile.tokens, 1, 1)[: len(shape)], tile.row_bytes)
+        taken = [tokens or tile.tokens]
+        if strips is not None:
+            shape[2:3], strides[2:2] = [strips.width, length // strips.width], [Wide(x.token.value * strips.width)]
+            taken = [tile.across, tile.tokens // tile.across]
+        box = Box(dtype, (tile.panel, tile.fold, *taken, 1, 1)[: len(shape)], tile.row_bytes)
         return TensorMap(self.buffer, tuple(shape), tuple(strides), box)
 
     def for_each(self, sequences: int) -> Large:
@@ -39,7 +43,7 @@ class Large(NamedTuple):
 class Operands:
     def __init__(self, problem: Problem) -> None:
         check_rows(problem, "cute")
-        self.problem, self.slots, self.factors = problem, slots_of(problem), factors_of(problem)[1]
+        self.problem, self.factors = problem, factors_of(problem)[1]
         self._period = period_of(problem)
         self.q = self.given(problem.q)
         self.k, self.v = map(self._pool if problem.pages else self.given, (problem.k, problem.v))

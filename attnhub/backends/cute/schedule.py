@@ -12,6 +12,7 @@ from attnhub.backends.cute.blocks import Config
 from attnhub.backends.cute.dilation import period_of
 from attnhub.backends.cute.graphs import Graphs, Stored
 from attnhub.backends.cute.static import Static
+from attnhub.backends.cute.strips import in_strips
 from attnhub.plugin import FP8, Problem, typical
 
 
@@ -25,14 +26,19 @@ class Schedule(NamedTuple):
 
 
 def static_for(p: Problem, makes: tuple[str, ...], config: Config, *, split: bool = False) -> Static:
+    p = in_strips(p, makes, config)
     arrays = tuple(Stored(info.dtype, info.strides[-1:] == (1,)) for info in p.arrays)
     kept = None if p.dropout is None else p.dropout.keep
     flags = ("dk" in makes, p.layout == "packed" and not config.jobs, "lengths" in p.features)
-    loads = (p.slots.sinks, p.scales, p.slots.page_table, tiled_bias(p))
+    loads = (p.slots.sinks, p.scales, p.slots.page_table, None if config.strip else tiled_bias(p))
     graphs = Graphs.of(*flags, arrays, p.sequences, p.mask, p.score, kept, *loads)
     direct = "float32" if split and not (config.chained and graphs.packed) else None
     if makes == ("out",) and (config.own_stages == 1 or p.out_dtype != p.dtype or config.jobs or p.k.dtype == FP8):
         direct = p.out_dtype
+    by_queries = None
+    if config.crew:
+        direct = p.dtype if config.slide else direct
+        by_queries = static_for(p, ("dq",), Config(config.step, config.rows, 1, 1))
     run = math.gcd(p.page_size, config.step, 32) if p.pages else 0
     return _static(
         makes,
@@ -42,17 +48,24 @@ def static_for(p: Problem, makes: tuple[str, ...], config: Config, *, split: boo
         p.k.dtype != p.dtype,
         p.d,
         p.d_v,
-        fold_of(p),
+        1 if config.strip else fold_of(p),
         factors_of(p)[0],
         direct,
         run,
         period_of(p),
+        by_queries,
     )
 
 
 def fold_of(p: Problem) -> int:
     """The heads that share a tile, so that a warp's 16 rows hold whole tokens. A group's others take further tiles."""
     return math.gcd(p.group, 16)
+
+
+def lead_of(p: Problem) -> int:
+    """The window's left side, in eights for a bias's sake."""
+    assert p.window is not None and p.window[0] is not None
+    return (p.window[0] + 7) // 8 * 8
 
 
 def tiled_bias(p: Problem) -> int | None:
@@ -69,6 +82,7 @@ _static = functools.lru_cache(maxsize=1024)(Static)
 
 
 def schedule(p: Problem, c: Static) -> Schedule:
+    p = in_strips(p, c.makes, c.config)
     (q_len, kv_len), config, own_keys = p.typical_lengths, c.config, c.graphs.own_keys
     own, other, stored = (kv_len, q_len * p.group, p.sk) if own_keys else (q_len, kv_len, p.sq)
     tile = c.own[0].tokens
@@ -85,12 +99,18 @@ def schedule(p: Problem, c: Static) -> Schedule:
     splits, blocks = 1, p.device.cores * config.resident
     links = -(-typical(stored) // tile) if config.chained else 1
     items, mean_steps, longest_steps = items // links, mean_steps * links, longest_steps * links
-    if config.chained and c.graphs.packed:  # Short splits repeat more tiles. Long ones spread a long sequence less.
+    if config.slide:  # Each split repeats the steps that fill its first tile.
+        items, links = items // -(-typical(stored) // tile), -(-typical(stored) // config.slide)
+        each = config.slide * p.group // config.step
+        mean_steps = longest_steps = links * each
+        splits = _best_splits(typical(items) / blocks, mean_steps, mean_steps, tile // config.slide * each, blocks)
+    elif config.chained and c.graphs.packed:  # Short splits repeat more tiles. Long ones spread a long sequence less.
         splits = max(min(3 * blocks // typical(items), links // 2), -(-links // 16))
     elif own_keys and not (sparse and typical(items) > blocks):  # Most splits of a sparse walk would be empty.
         splits = _best_splits(typical(items) / blocks, mean_steps, longest_steps, 8 * links)
     elif config.jobs:  # The device decides. This is for the estimate.
         splits = max(min(math.ceil(config.jobs * config.resident * p.device.cores / items), int(mean_steps / 2)), 1)
+    splits = config.force or splits
     walk = longest / splits * (1 + c.shares_dq)
     if sparse:  # Head by head, the last head's longest would start too late to end with the rest.
         walk = min(walk, 2048)
@@ -98,7 +118,7 @@ def schedule(p: Problem, c: Static) -> Schedule:
     return Schedule(items, links, mean_steps, longest_steps, splits, together)
 
 
-def _best_splits(waves: float, mean: float, longest: float, cost: int) -> int:
+def _best_splits(waves: float, mean: float, longest: float, cost: int, most: int = 32) -> int:
     """For walks of so many steps, where each split costs some more. Equal walks end together, wave by wave."""
 
     def steps(splits: int) -> float:
@@ -107,5 +127,5 @@ def _best_splits(waves: float, mean: float, longest: float, cost: int) -> int:
             return math.ceil(waves * splits) * each
         return max(waves * splits * each + longest / splits / 2, longest / splits + cost * (splits > 1))
 
-    best = min(range(1, max(min(int(longest / cost), 32), 1) + 1), key=steps)
+    best = min(range(1, max(min(int(longest / cost), most), 1) + 1), key=steps)
     return best if steps(best) < 0.96 * steps(1) else 1  # The parts take memory too.

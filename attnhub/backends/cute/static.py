@@ -8,7 +8,7 @@ from typing import Any
 
 from attnhub.backends.common.factors import Shape
 from attnhub.backends.common.graphs import reads_each_entry
-from attnhub.backends.cute.blocks import Config
+from attnhub.backends.cute.blocks import STRIP, Config
 from attnhub.backends.cute.graphs import Graphs
 from attnhub.plugin import FP8, expr
 
@@ -28,6 +28,7 @@ class Tile:
     width: int
     panel: int
     fold: int = 1
+    across: int = 0  # tokens in each row of a grid, if it is part of a strip
 
     @property
     def tokens(self) -> int:
@@ -71,6 +72,7 @@ class Static:
     direct: str | None  # the results' dtype, if they go from registers to memory and not through the owned stage
     run: int = 0  # keys that one copy takes from a page
     period: int = 1  # See `dilation.py`.
+    by_queries: Static | None = None  # a crew's step, as if it owned the queries and walked over the keys
 
     @property
     def natural(self) -> bool:
@@ -96,10 +98,10 @@ class Static:
         """To a float32 buffer, in no fixed order."""
         return self.shares_dq and not self.config.finishes_dq
 
-    def corner(self, column: Any, head: Any, token: Any, slot: Any) -> list[Any]:
-        """A copy's coordinates in one of the large arrays."""
+    def corner(self, token: Any, slot: Any) -> list[Any]:
+        """A copy's coordinates in one of the large arrays, after its column and head."""
         slots = [slot] if self.period == 1 else [slot & self.period - 1, slot >> self.period.bit_length() - 1]
-        return [column, head, token, *slots]
+        return [token, *slots]
 
     @property
     def fp8(self) -> bool:
@@ -130,11 +132,11 @@ class Static:
     def own(self) -> tuple[Tile, ...]:
         """q, or q and dout, or k and v."""
         widths = (self.d,) if self.forward else (self.d, self.d_v)
-        return self._tiles(self.config.rows, widths, queries=not self.graphs.own_keys)
+        return self._tiles(self.config.rows, widths, own=True)
 
     @property
     def walked(self) -> tuple[Tile, ...]:
-        return self._tiles(self.config.step, (self.d, self.d_v), queries=self.graphs.own_keys)
+        return self._tiles(self.config.step, (self.d, self.d_v), own=False)
 
     @property
     def bias(self) -> Tile:
@@ -147,7 +149,7 @@ class Static:
         """Each takes the place of one of `own` on its way out."""
         made = self.makes[self.shares_dq :]
         widths = [self.d if name in ("dq", "dk") else self.d_v for name in made]
-        return self._tiles(self.config.rows, tuple(widths), queries=not self.graphs.own_keys)
+        return self._tiles(self.config.rows, tuple(widths), own=True)
 
     @property
     def own_sizes(self) -> list[int]:
@@ -157,7 +159,7 @@ class Static:
     @property
     def aside_bytes(self) -> int:
         """dk leaves through a place of its own where the helper may still be reading k."""
-        return self.results[0].size * (self.config.chained and not self.direct)
+        return self.results[0].size * (self.config.chained and not self.direct and not self.config.skips)
 
     @property
     def stats_bytes(self) -> int:
@@ -166,7 +168,9 @@ class Static:
 
     @property
     def exchanged(self) -> Tile:
-        """ds, with keys as rows, which the groups hand each other for dq. There are two."""
+        """ds, with keys as rows, which the groups hand each other for dq. A crew has queries as rows."""
+        if self.config.crew:
+            return Tile(self.config.step, self.config.rows, math.gcd(self.config.rows, 64))
         return Tile(
             self.config.rows * self.shares_dq, self.config.step, math.gcd(self.config.step // self.dq_parts, 64)
         )
@@ -174,31 +178,42 @@ class Static:
     @property
     def exchanged_bytes(self) -> int:
         """Of that, or else of the weights that a pair of groups hands over."""
+        if self.config.crew:  # Its dq leaves from there too.
+            return max(self.exchanged.size, 4 * self.dq_strip.size)
         return 64 * 4 * self.config.step if self.config.paired else self.exchanged.size
 
     @property
+    def exchanged_stages(self) -> int:
+        return 2 * max(self.config.crew, 1)
+
+    @property
     def dq_bytes(self) -> int:
-        """A warp's share of a step's dq: 16 columns, in float32 unless they are final."""
+        """Of a `dq_strip`, which is in float32 unless it is final."""
+        if self.config.helpers:
+            return self.dq_strip.size
         return self.dq_strip.panel_bytes * (1 if self.config.finishes_dq else 2) * self.shares_dq
 
     @property
     def dq_strips(self) -> int:
-        """That can be on their way out."""
-        return -(-self.d // 16) if self.config.chained else 4 * self.config.groups
+        """That have a place of their own on their way out."""
+        return 0 if self.config.crew else 4 if self.config.chained else 4 * self.config.groups
 
     @property
     def dq_strip(self) -> Tile:
+        """A warp's share of a step's dq: 16 columns where the groups share the product, and otherwise 16 rows."""
+        if self.config.helpers:
+            return dataclasses.replace(self.walked[0], rows=16)
         return Tile(self.config.step // self.dq_parts, self.d, 16, self.fold)
 
     @property
     def dq_parts(self) -> int:
         """The groups share dq by 64 of its columns each where that is even. Otherwise they cut its rows in so many."""
-        return 1 if self.config.chained or -(-self.d // 64) % self.config.groups == 0 else self.config.groups
+        return 1 if self.config.helpers or -(-self.d // 64) % self.config.groups == 0 else self.config.groups
 
     @property
     def registers(self) -> int:
         """That a consumer needs. With too few, ptxas spills, or waits for each matmul and loses a third or more."""
-        step, graphs = self.config.step, self.graphs
+        step, graphs = self.config.rows if self.config.crew else self.config.step, self.graphs
         sloped = not self.forward and (self.shape == "softcap" or graphs.slope is not expr.ONE)
         loads = reads_each_entry(graphs.score) * (0.5 if graphs.bias is not None else 1)
         extra = int(step // 2 * (sloped + max(graphs.kept is not None, loads)))
@@ -206,18 +221,22 @@ class Static:
             return self.d_v // 2 + max(self.d_v, step) // 2 + step // 8 + 16 + extra
         if self.forward:
             return self.d_v // 2 + (3 * step // 4 + 28 if self.config.serial else step + 24) + extra
+        if self.config.crew:
+            return max(3 * step // 4 + 12 if self.config.serial else step, step // 4 + self.d // 2) + 30 + extra
         sums = self.d + self.d_v + 4 if graphs.own_keys and not self.config.paired else max(self.d, self.d_v)
         return sums // 2 + step + 30 + extra
 
     @property
     def shared_bytes(self) -> int:
-        """With the barriers and notes: 48 bytes for each owned stage, 64 for each walked one, and 608 besides."""
+        """With the barriers and notes: 48 bytes for each owned stage, 64 for each walked one, and 528 besides."""
         config, step = self.config, sum(tile.size for tile in (*self.walked, self.bias)) + self.stats_bytes
         staged = config.own_stages * (sum(self.own_sizes) + 48) + config.stages * (step + 64)
         staged += self.converted_stages * sum(tile.size + 64 for tile in self.converted if tile)
-        return staged + 2 * self.exchanged_bytes + self.aside_bytes + self.dq_strips * self.dq_bytes + 608
+        staged += self.exchanged_stages * (self.exchanged_bytes + 24)
+        return staged + self.aside_bytes + self.dq_strips * self.dq_bytes + 528
 
-    def _tiles(self, rows: int, widths: tuple[int, ...], *, queries: bool) -> tuple[Tile, ...]:
+    def _tiles(self, rows: int, widths: tuple[int, ...], *, own: bool) -> tuple[Tile, ...]:
+        queries, across = own != self.graphs.own_keys, min(self.config.strip, STRIP) if own else self.config.strip
         halved = self.fp8 or (self.widens and not queries)
         panel = 64 if self.config.broad else panel_for(self.d >> halved, self.d_v >> halved)
-        return tuple(Tile(rows, width >> halved, panel, self.fold if queries else 1) for width in widths)
+        return tuple(Tile(rows, width >> halved, panel, self.fold if queries else 1, across) for width in widths)

@@ -7,6 +7,8 @@ A block of `key_gradients` owns keys, and walks over the query rows of all of th
   buffer to zero, add to and read back.
 - Where the block owns all of a sequence's keys, its dq is final, and one kernel does everything.
 - Where queries are few, or packed sequences short, the block takes all their keys as a `Chain` of tiles, to that end.
+
+Where one tile has all the keys that a step's queries see, `whole_rows.py` is faster still.
 """
 
 from __future__ import annotations
@@ -16,12 +18,14 @@ import operator
 from collections.abc import Iterator
 
 from attnhub.backends.common.factors import Factors
-from attnhub.backends.cute.kernels import Values
+from attnhub.backends.cute.kernels import Value, Values, tiles, transfers
+from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import each, repeat, times, when
 from attnhub.backends.cute.kernels.pipeline import Cursor, Stage
 from attnhub.backends.cute.kernels.roles import Consumer, Owned
 from attnhub.backends.cute.kernels.scores import Entries
-from attnhub.backends.cute.kernels.steps import Item
+from attnhub.backends.cute.kernels.steps import Item, Step
+from attnhub.backends.cute.static import Static
 
 
 @contextlib.contextmanager
@@ -43,3 +47,15 @@ def each_item(me: Consumer) -> Iterator[tuple[Stage, Owned]]:
 def pull(dp: Values, minus_delta: Values, entries: Entries, factors: Factors) -> Values:
     """What a weight is multiplied by, for its score's gradient."""
     return each(operator.add, entries.drop(times(dp, factors.kept)), minus_delta)
+
+
+def stage_dq(address: Value, summed: Values, scale: Value, c: Static) -> None:
+    """A warp's 16 rows of a step's final dq."""
+    tiles.write(c.dq_strip, address, 0, tiles.packed(times(summed, scale), c.dtype))
+    hw.publish()
+
+
+def send_dq(address: Value, dq: Value, step: Step, warp: Value, c: Static) -> None:
+    with when(hw.elected()):
+        transfers.copy_out(c.dq_strip, address, dq, step._replace(token=step.token + warp * c.dq_strip.tokens), None, c)
+        hw.commit_copies()

@@ -9,7 +9,7 @@ from cutlass import Boolean, Int32, Int64
 from attnhub.backends.cute.arguments import Work
 from attnhub.backends.cute.kernels import Value, pages
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.flow import Var, divide, least, most, repeat, select, when
+from attnhub.backends.cute.kernels.flow import Var, count, divide, least, most, repeat, select, when
 from attnhub.backends.cute.kernels.graph import Scope
 from attnhub.backends.cute.kernels.jobs import Job
 from attnhub.backends.cute.kernels.steps import COUNTS, FINAL, LOST, NUMBER, RESUMES, Item
@@ -57,6 +57,28 @@ class JobCut(Cut):
     def closing_flags(self) -> Value:
         table = self._work.table
         return 0 if table is None else select(pages.any_lost(self._job, self._work, table, self._c), LOST, 0)
+
+
+class Slide(Cut):
+    """A split owns its tokens on both sides, and its tile of keys moves over them with the window.
+
+    Each tile has all that its few queries see. The first and the last tiles also serve other splits' queries.
+    """
+
+    def each_tile(self, item: Item, plan: Callable[[Item], None]) -> None:
+        slide, lead = self._c.config.slide, self._work.order.lead
+        self._begin = most(self._first - divide(self._c.config.rows - lead - 1, slide)[0] * slide, 0)
+        with count(self._begin, self._stop + lead, slide) as self._query:
+            plan(item._replace(token=self._query - lead))
+
+    def narrow(self, start: Value, stop: Value) -> tuple[Value, Value]:
+        return self._query, self._query + self._c.config.slide
+
+    def flags(self, token: Value, fold: Value) -> Value:
+        return select(self.has(token), COUNTS, 0) | select(self._query > self._begin, RESUMES, 0)
+
+    def has(self, token: Value) -> Value:
+        return (token >= self._first) & (token < self._stop)
 
 
 class Chain(Cut):

@@ -24,7 +24,7 @@ from attnhub.backends.cute.kernels.jobs import Delivery
 from attnhub.backends.cute.kernels.pipeline import Stage
 from attnhub.backends.cute.kernels.roles import Consumer, Owned, divide_roles
 from attnhub.backends.cute.kernels.rows import FAULTY, VALID, Rows
-from attnhub.backends.cute.kernels.scores import Entries, rows_scope
+from attnhub.backends.cute.kernels.scores import Entries, near_columns, rows_scope
 from attnhub.backends.cute.kernels.softmax import Softmax
 from attnhub.backends.cute.kernels.steps import CLOSES, DONE, LOST, OPENS, Item, Step
 from attnhub.backends.cute.kernels.totals import Fp8Total, Total
@@ -38,8 +38,8 @@ def forward(maps: Maps, lse: Tokens | None, factors: Factors, work: Work, c: Sta
 class _Current:
     """The item whose keys are being walked."""
 
-    def __init__(self, me: Consumer, c: Static) -> None:
-        self._me, self._c = me, c
+    def __init__(self, me: Consumer, work: Work, c: Static) -> None:
+        self._me, self._work, self._c, self.near = me, work, c, Var(Int32(0)) if c.config.strip else None
         self._n, self._item = Var(Int32(0)), Var(array([Int32(0)] * 4))
         self._rows = Var(array([Int32(0)] * 8, 4, 2, 1))
 
@@ -49,6 +49,8 @@ class _Current:
         self._n.set(stage.n)
         self._item.set(array(own.item))
         self._rows.set(np.stack([each(lambda x, _: x, field, own.tokens) for field in own.rows]))
+        if self.near:
+            self.near.set(near_columns(own, self._work, self._c))
 
     @property
     def stage(self) -> Stage:
@@ -65,7 +67,7 @@ class _Current:
 
 
 def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: Static) -> None:
-    current, softmax, words = _Current(me, c), Softmax(c.natural), c.config.step // 4 >> c.fp8
+    current, softmax, words = _Current(me, work, c), Softmax(c.natural), c.config.step // 4 >> c.fp8
     total, p = (Fp8Total if c.fp8 else Total)(softmax, c), Var(array([Int32(0)] * words, 2, -1))
     before = Var(Int32(CLOSES | DONE))  # the last step's flags. As there was none, it has nothing to deliver.
     closed, normal = Var(array([Int32(0)] * 5)), Var(array([Float32(0.0)] * 2, 2, 1))
@@ -108,7 +110,7 @@ def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: 
             added(v, out, 1)
             deliver(*last)
 
-        entries = Entries(at, own, step, me.bias(k), c)
+        entries = Entries(at, own, step, me.bias(k), c, current.near and current.near.get())
         s = tiles.finish(s, still_running=int(not serial))
         hw.arrive(k.empty)
         if c.direct:

@@ -190,6 +190,17 @@ def copy_in(target: Value, descriptor: Value, corner: Sequence[Value], barrier: 
     ptx(f"{code} [$0], [$1, {names(3, len(corner))}], [$2];", target, descriptor, barrier, *corner)
 
 
+def copy_word_in(target: Value, source: Value) -> None:
+    """Without TMA, which needs 16 aligned bytes."""
+    ptx("cp.async.ca.shared.global [$0], [$1], 4;", target, source)
+
+
+def hold_for_words(barrier: Value) -> None:
+    """Keeps its phase from ending until the warp's words are in. An arrival follows."""
+    ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", barrier)
+    cute.arch.sync_warp()
+
+
 def copy_out(source: Value, descriptor: Value, corner: Sequence[Value]) -> None:
     code = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group [$1, {names(2, len(corner))}], [$0];"
     ptx(code, source, descriptor, *corner)

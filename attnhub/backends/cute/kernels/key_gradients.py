@@ -13,12 +13,13 @@ from attnhub.backends.cute.arguments import Maps, Planes, Residuals, Scratch, Wo
 from attnhub.backends.cute.kernels import Value, Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.backward import each_item, pull
+from attnhub.backends.cute.kernels.chain_dq import Helped, help_with_dq
 from attnhub.backends.cute.kernels.flow import Var, array, repeat, times
 from attnhub.backends.cute.kernels.graph import Scope
 from attnhub.backends.cute.kernels.handover import Handover
 from attnhub.backends.cute.kernels.roles import Consumer, Owned, divide_roles
-from attnhub.backends.cute.kernels.scores import Entries, rows_scope
-from attnhub.backends.cute.kernels.shared_dq import Helped, SharedDq, Target, help_with_dq
+from attnhub.backends.cute.kernels.scores import Entries, near_columns, rows_scope
+from attnhub.backends.cute.kernels.shared_dq import SharedDq, Target
 from attnhub.backends.cute.kernels.softmax import weights
 from attnhub.backends.cute.kernels.step_stats import StepStats
 from attnhub.backends.cute.kernels.steps import CLOSES, Step
@@ -40,17 +41,18 @@ def key_gradients(
     c: Static,
 ) -> None:
     """It is `given` the residuals only if it is the whole backward pass."""
-    target = Target(dq, planes, factors.scale, scratch)
     stats = None if given is None else StepStats(given, planes, work, c)
 
     def consume(me: Consumer) -> None:
         if c.config.paired:
             cutlass.if_generate(me.group == 0, lambda: _dv(me, factors, work, c), lambda: _dk(me, factors, work, c))
         else:
-            shared = SharedDq(me, target, c) if c.shares_dq and not c.config.chained else None
+            shared = (
+                SharedDq(me, Target(dq, planes, factors.scale), c) if c.shares_dq and not c.config.chained else None
+            )
             _both(me, shared, None if c.config.chained else stats, factors, work, c)
 
-    helper = functools.partial(help_with_dq, target=target, c=c)
+    helper = functools.partial(help_with_dq, dq=dq, scale=factors.scale, scratch=scratch, c=c)
     divide_roles(consume, maps, work, c, [helper] if stats is None else [helper, stats.help])
 
 
@@ -80,8 +82,8 @@ class _Step:
         walked = tiles.over_columns(self._c.walked[which], self._stages[which].data)
         return tiles.matmul(owned, walked, self._c.config.step, self._c.dtype)
 
-    def entries(self, at: Scope, own: Owned) -> Entries:
-        return Entries(at, own, self.taken, self._me.bias(self._stages[_Q]), self._c)
+    def entries(self, at: Scope, own: Owned, near: Value = None) -> Entries:
+        return Entries(at, own, self.taken, self._me.bias(self._stages[_Q]), self._c, near)
 
     def weights(self, products: Values, level: Callable[[], Values], entries: Entries) -> tuple[Values, Values | None]:
         """And their slopes."""
@@ -107,7 +109,7 @@ def _both(
 ) -> None:
     helped = Helped(me, c) if c.config.chained else None
     with each_item(me) as (stage, own):
-        (k, v), at = me.operands(stage), rows_scope(own, work, c)
+        (k, v), at, near = me.operands(stage), rows_scope(own, work, c), near_columns(own, work, c)
         dk, dv = Var(tiles.zeros(c.d)), Var(tiles.zeros(c.d_v))
         with repeat() as again:
             step = _Step(me, factors, c)
@@ -123,7 +125,7 @@ def _both(
                 stats.share(step.taken, rows, step.stats)
                 me.meet()
                 level = step.stat(_LEVEL)
-            entries = step.entries(at, own)
+            entries = step.entries(at, own, near)
             p, slope = step.weights(tiles.finish(s, still_running=1), level, entries)
             minus_delta = step.stat(_DELTA, most=True)
             tiles.settle(p, step.taken.flags)
@@ -132,7 +134,7 @@ def _both(
             if dq:
                 dq.offer(ds)
             if helped:
-                helped.offer(ds, step.taken)
+                helped.offer(ds)
 
             me.turns.take()
             dv_sum, share, dk_sum = step.add(p, _DOUT, dv), dq and dq.start(stage), step.add(ds, _Q, dk)
@@ -150,6 +152,8 @@ def _both(
             again(step.taken.flags & CLOSES == 0)
         if dq:
             dq.close(stage)
+        if helped and c.config.skips:
+            helped.close()
         me.deliver(stage, own.item, {0: (dk.get(), factors.scale), 1: (dv.get(), factors.kept)})
     if dq:
         hw.wait_until_copied_out()

@@ -86,24 +86,24 @@ class Shared:
             (config.stages, c.walked[0].size + c.bias.size),
             (config.stages, c.walked[1].size),
         ]
-        sizes += [(1, c.aside_bytes), (2, c.exchanged_bytes)]
+        sizes += [(1, c.aside_bytes), (c.exchanged_stages, c.exchanged_bytes)]
         sizes += [(c.converted_stages, tile.size if tile else 0) for tile in c.converted]
         own, first, second, aside, exchanged, *converted = [(*x, self._take(x[0] * x[1])) for x in sizes]
         self.dq, self.stats = self._take(c.dq_strips * c.dq_bytes), self._take(config.stages * c.stats_bytes)
         self._arrivals: list[tuple[Value, int]] = []
-        readers = warps + 4 * config.chained
+        readers = warps + 4 * bool(config.helpers)
         self.own = self._ring(*own, 16, (1, readers if c.direct else 1, readers))
         self.aside = self._ring(*aside, 0, (1, 1) * config.chained)
         converters, (k, v) = 1 if c.widens else CONVERTERS, c.converted
         self.walked = [
-            self._ring(*first, 16, (1, converters if k else warps, 4)),
-            self._ring(*second, 16 * bool(v), (1, converters if v else warps)),
+            self._ring(*first, 16, (1, converters if k else readers, 4)),
+            self._ring(*second, 16 * bool(v), (1, converters if v else 4 if config.crew else warps)),
         ]
         self.multiplied = [
             self._ring(*new, 16, (converters, warps)) if tile else old
             for tile, new, old in zip(c.converted, converted, self.walked, strict=True)
         ]
-        self.exchanged = self._ring(*exchanged, 16, (4 if config.paired else warps, 4))
+        self.exchanged = self._ring(*exchanged, 0, (4 if config.paired or config.crew else warps, 4))
         self.planned = self._ring(_PLANNED, 0, 0, 32, (1, 1))
         self.landed = self._ring(1, 0, 0, 0, (1,))  # for a tile that the loader must clean before it is full
         assert self._used <= c.shared_bytes

@@ -10,7 +10,7 @@ from cutlass import Int32, cute
 from attnhub.backends.cute.arguments import Roster, Work
 from attnhub.backends.cute.kernels import Value, Values, extremes, jobs
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.cuts import Chain, Cut, JobCut
+from attnhub.backends.cute.kernels.cuts import Chain, Cut, JobCut, Slide
 from attnhub.backends.cute.kernels.extremes import Bounds, Table, over_warp
 from attnhub.backends.cute.kernels.flow import Var, array, count, divide, each, fold, least, most, repeat, select, when
 from attnhub.backends.cute.kernels.graph import Scope
@@ -61,7 +61,7 @@ def plan(ring: Ring, prefetch: Callable[[Item], None], work: Work, c: Static) ->
             prefetch(tile)
             _plan_item(tile, cut, lambda step: send(tile, step), work, c)
 
-        if isinstance(cut, Chain):
+        if isinstance(cut, Chain | Slide):
             cut.each_tile(item, plan_tile)
         else:
             plan_tile(item)
@@ -80,7 +80,7 @@ def _item(ticket: Value, work: Work, c: Static) -> tuple[Item, Cut]:
     rest, head = divide(batch * order.together + member, order.heads)
     split, slot = divide(rest, order.slots)
     item = Item(slot, (order.tiles - 1 - tile if c.graphs.own_keys else tile) * own.tokens, head * own.fold, split)
-    return item, (Chain if c.config.chained else Cut)(item, work, c)
+    return item, (Chain if c.config.chained else Slide if c.config.slide else Cut)(item, work, c)
 
 
 def _job(ticket: Value, work: Work, roster: Roster, c: Static) -> tuple[Item, Cut]:

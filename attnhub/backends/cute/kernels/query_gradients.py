@@ -12,9 +12,9 @@ from attnhub.backends.cute.kernels.backward import each_item, pull
 from attnhub.backends.cute.kernels.flow import Var, each, repeat, times, when
 from attnhub.backends.cute.kernels.roles import Consumer, divide_roles
 from attnhub.backends.cute.kernels.rows import PADDING
-from attnhub.backends.cute.kernels.scores import Entries, rows_scope
+from attnhub.backends.cute.kernels.scores import Entries, near_columns, rows_scope
 from attnhub.backends.cute.kernels.softmax import weights
-from attnhub.backends.cute.kernels.stats import Stats
+from attnhub.backends.cute.kernels.stats import LoadedStats
 from attnhub.backends.cute.kernels.steps import CLOSES, Step
 from attnhub.backends.cute.static import Static
 
@@ -24,12 +24,12 @@ def query_gradients(maps: Maps, given: Residuals, planes: Planes, factors: Facto
         with each_item(me) as (stage, own):
             rows = each(lambda row: own.item.token * c.fold + row, tiles.own_rows(me.warp))
             used = each(lambda state: state != PADDING, own.rows.state)
-            stats = functools.cache(lambda: Stats(given, planes, own.item.slot, own.item.head, rows, c))
+            stats = functools.cache(lambda: LoadedStats(given, planes, own.item.slot, own.item.head, rows, c))
             level, minus_delta = (
                 functools.cache(lambda: stats().levels(used)),
                 functools.cache(lambda: stats().minus_deltas()),
             )
-            operands, at = me.operands(stage), rows_scope(own, work, c)
+            operands, at, near = me.operands(stage), rows_scope(own, work, c), near_columns(own, work, c)
 
             def step(onto: Values | int) -> tuple[Values, Value]:
                 k = me.first.take()
@@ -41,7 +41,7 @@ def query_gradients(maps: Maps, given: Residuals, planes: Planes, factors: Facto
                 me.turns.hand_on()
 
                 stats()
-                entries = Entries(at, own, taken, me.bias(k), c)
+                entries = Entries(at, own, taken, me.bias(k), c, near)
                 s, slope = entries.scores(tiles.finish(s, still_running=1), factors)
                 p = times(weights(s, factors.to_log2, level(), c.natural), slope)
                 tiles.settle(p, taken.flags)

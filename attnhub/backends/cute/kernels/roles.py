@@ -13,9 +13,9 @@ from typing import NamedTuple
 import cutlass
 from cutlass import cute
 
-from attnhub.backends.cute.arguments import Maps, Tokens, Work
+from attnhub.backends.cute.arguments import Maps, Strips, Tokens, Work
 from attnhub.backends.cute.blocks import GROUP
-from attnhub.backends.cute.kernels import Value, Values, tiles, transfers
+from attnhub.backends.cute.kernels import Value, Values, strips, tiles, transfers
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.converters import convert, in_order
 from attnhub.backends.cute.kernels.flow import each, select, times, when
@@ -40,7 +40,8 @@ class Owned(NamedTuple):
     def in_result(self, target: Tokens, work: Work) -> list[tuple[Value, Value]]:
         """Each row's address, and whether it goes there. The results of each split have slots of their own."""
         if work.roster is None:
-            return self._rows(target, self.item.split * work.order.slots + self.item.slot, 0, work.own_tokens)
+            slot = self.item.split * work.order.slots + self.item.slot
+            return self._rows(target, slot, 0, work.own_tokens, work.strips)
         job = Delivery.of(self.item.split)
         return self._rows(target, self.item.slot, 0, select(job.part < 0, self.item.token + job.tokens, 0))
 
@@ -49,24 +50,30 @@ class Owned(NamedTuple):
         job = Delivery.of(self.item.split)
         return self._rows(target, job.part, self.item.token, select(job.part < 0, 0, self.item.token + job.tokens))
 
-    def _rows(self, target: Tokens, slot: Value, origin: Value, stop: Value) -> list[tuple[Value, Value]]:
-        addresses = each(lambda token, head: target.at(slot, token - origin, head), self.tokens, self.heads)
-        return [(address, token < stop) for address, token in zip(addresses.ravel(), self.tokens.ravel(), strict=True)]
+    def _rows(
+        self, target: Tokens, slot: Value, origin: Value, stop: Value, grid: Strips | None = None
+    ) -> list[tuple[Value, Value]]:
+        def row(token: Value, head: Value) -> tuple[Value, Value]:
+            *place, exists = strips.stored(grid, slot, token - origin)
+            return target.at(*place, head), (token < stop) & exists
+
+        return list(each(row, self.tokens, self.heads).ravel())
 
 
 class Consumer:
     def __init__(self, shared: Shared, warp: Value, maps: Maps, work: Work, c: Static) -> None:
         self.shared, self.group = shared, warp >> 2
-        self.warp = warp & 3 if c.config.paired else warp  # owns 16 rows
+        self.warp = warp & 3 if c.config.paired or c.config.crew else warp  # owns 16 rows
         self._maps, self._work, self._c = maps, work, c
         self.own, self.first, self.second = map(Cursor, (shared.own, *shared.multiplied))
         self.turns, self._aside = Turns(self.group, c), Cursor(shared.aside, writes=True)
 
     def owned(self, item: Item, rows: Rows | None = None) -> Owned:
-        fold, lanes = self._c.own[0].fold, tiles.own_rows(self.warp)
+        c = self._c.by_queries or self._c
+        fold, lanes = c.own[0].fold, tiles.own_rows(self.warp)
         tokens = each(lambda lane: item.token + (lane >> fold.bit_length() - 1), lanes)
         heads = item.head if fold == 1 else each(lambda lane: item.head + (lane & fold - 1), lanes)
-        return Owned(item, tokens, heads, rows or rows_of(self._work, self._c.graphs, item.slot, tokens))
+        return Owned(item, tokens, heads, rows or rows_of(self._work, c.graphs, item.slot, tokens))
 
     def operands(self, stage: Stage) -> list[Operand]:
         """The group's rows of the owned tiles."""
@@ -75,7 +82,7 @@ class Consumer:
 
     def bias(self, stage: Stage) -> Values | None:
         """The thread's entries of a step, in pairs."""
-        c, read = self._c, tiles.read_columns if self._c.graphs.own_keys else tiles.read
+        c, read = self._c, tiles.read_columns if (self._c.by_queries or self._c).graphs.own_keys else tiles.read
         return None if c.graphs.bias is None else read(c.bias, transfers.bias_address(stage, c), self.warp)
 
     def meet(self) -> None:
@@ -128,9 +135,9 @@ def divide_roles(
     hw.follow_last_kernel()
 
     def producers() -> None:
-        cute.arch.setmaxregister_decrease(c.config.producer)
+        _keep_registers(c.config.producer, c)
         with when(warp == 0):
-            plan(shared.planned, lambda item: transfers.prefetch(item, maps, c), work, c)
+            plan(shared.planned, lambda item: transfers.prefetch(item, maps, work, c), work, c)
         with when(warp == 1):
             transfers.load(shared, maps, work, c)
         if not c.direct:
@@ -141,11 +148,11 @@ def divide_roles(
                 convert(shared, 3 - warp, c)
 
     def consumers() -> None:
-        cute.arch.setmaxregister_increase(c.config.consumer_registers)
+        _keep_registers(c.config.consumer_registers, c)
         consume(Consumer(shared, warp - 4, maps, work, c))
 
     def helper(n: int) -> None:
-        cute.arch.setmaxregister_decrease(c.config.helpers[n])
+        _keep_registers(c.config.helpers[n], c)
         helpers[n](shared)
 
     def one_of(roles: Sequence[Callable[[], None]], stop: int) -> None:
@@ -156,3 +163,8 @@ def divide_roles(
 
     others: list[Callable[[], None]] = [functools.partial(helper, n) for n in range(len(c.config.helpers))]
     cutlass.if_generate(warp < 4, producers, lambda: one_of([consumers, *others], 4 + 4 * c.config.groups))
+
+
+def _keep_registers(count: int, c: Static) -> None:
+    more = count >= c.config.registers_at_launch
+    (cute.arch.setmaxregister_increase if more else cute.arch.setmaxregister_decrease)(count)

@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, cute
 
 from attnhub.backends.common.factors import Factors
 from attnhub.backends.cute.arguments import Work
-from attnhub.backends.cute.kernels import Value, Values
+from attnhub.backends.cute.kernels import Value, Values, strips
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import array, each, either, fold, least, most, select, times
 from attnhub.backends.cute.kernels.graph import Scope
@@ -33,14 +33,26 @@ def rows_scope(own: Owned, work: Work, c: Static) -> Scope:
     return at
 
 
+def near_columns(own: Owned, work: Work, c: Static) -> Value:
+    """The bits of a strip's mask, which are the same for every step and for both of a thread's rows."""
+    if work.strips is None:
+        return None
+    start, stop = strips.near(work.strips, own.item.slot, own.tokens[0, 0], c)
+    return fold(
+        operator.or_, each(lambda row: _within(start, stop, -row, c)[0], array(range(0, c.config.step, c.config.strip)))
+    )
+
+
 class Entries:
     """A thread's entries of one step. Make it while the step's matmul runs: it works out the mask, a bit an entry."""
 
-    def __init__(self, rows: Scope, own: Owned, step: Step, bias: Values | None, c: Static) -> None:
+    def __init__(self, rows: Scope, own: Owned, step: Step, bias: Values | None, c: Static, near: Value = None) -> None:
         self._bias = bias
         self._c, self._at, self.masked = c, rows.given(**_columns(step, c)), step.has(PARTIAL | REST)
         everything = array([Int32(-1)] * (2 * -(-c.config.step // 128)), 2, -1)
-        self._words = either(step.has(PARTIAL), lambda: _within_ranges(own, step, c), everything)
+        self._words = either(step.has(PARTIAL), lambda: _within(*own.rows[1:3], step.token, c), everything)
+        if near is not None:
+            self._words = each(operator.and_, self._words, near)
         if (rest := c.graphs.rest) is not None:
             self._words = either(step.has(REST), lambda: self._words_with(self._at.given()(rest)), self._words)
 
@@ -73,9 +85,15 @@ class Entries:
             s = each(lambda x, _: x, scored(graphs.score), s)
             if sloped:
                 slope = scored(graphs.slope) if slope is None else each(operator.mul, slope, scored(graphs.slope))
-        if not whole:
+        if c.config.strip:
+            s = self._hidden(s)
+        elif not whole:
             s = either(self.masked, lambda: self._hidden(s), s)
         return s, each(lambda x, y: select(x == -math.inf, 0.0, y), s, slope) if sloped else slope
+
+    def any_seen(self) -> Value:
+        """By the warp."""
+        return cute.arch.vote_any_sync(fold(operator.or_, self._words) != 0)
 
     def drop(self, x: Values) -> Values:
         """Zeroes the entries that dropout does."""
@@ -137,17 +155,17 @@ def _by_word(x: Values) -> list[Values]:
     return [row[first : first + 32] for row in x for first in range(0, len(row), 32)]
 
 
-def _within_ranges(own: Owned, step: Step, c: Static) -> Values:
+def _within(start: Values, stop: Values, first_token: Value, c: Static) -> Values:
     tile = c.walked[0]
 
     def columns_before(token: Value) -> Value:
         """Of this thread's."""
-        column = most(least(most(token - step.token, 0), tile.tokens) * tile.fold - 2 * (hw.lane() & 3), 0)
+        column = most(least(most(token - first_token, 0), tile.tokens) * tile.fold - 2 * (hw.lane() & 3), 0)
         return 2 * (column >> 3) + least(column & 7, 2)
 
     def word(start: Value, stop: Value, first: int) -> Value:
         low, high = (most(x - first, 0) if first else x for x in (start, stop))
         return hw.bits(low, high - low)
 
-    starts, stops = (each(columns_before, x) for x in (own.rows.start, own.rows.stop))
+    starts, stops = (each(columns_before, x) for x in (start, stop))
     return each(word, starts, stops, array(range(0, tile.rows // 4, 32)))

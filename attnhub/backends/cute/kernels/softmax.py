@@ -59,14 +59,19 @@ class Softmax:
         )
 
     def absorb(
-        self, scores: Callable[[bool], Values], masked: Value, to_log2: Value, keep: Callable[[Values], None]
+        self,
+        scores: Callable[[bool], Values],
+        masked: Value,
+        seen: Value,
+        to_log2: Value,
+        keep: Callable[[Values], None],
     ) -> tuple[Values, Value]:
         """Hands the weights to `keep`. Gives the factor that brings earlier ones to their scale, and if it is not 1.
 
         `scores` is told whether the step is known to need no mask.
         """
         rescale, grew = Var(array([Float32(1.0)] * 2, 2, 1)), Var(Int32(0))
-        sums = Var(self._sum.get())
+        sums, seen = Var(array([Float32(0.0)] * 2, 2, 1)), True if seen is None else seen
 
         def weigh(s: Values, small: bool) -> Values:
             if small and self._natural:
@@ -78,9 +83,9 @@ class Softmax:
             return sums.get()
 
         self._wary.set(select(masked, 1, self._wary.get()))
-        with when(self._wary.get() == 0):
+        with when((self._wary.get() == 0) & seen):
             self._wary.set(_any(each(lambda x: x > _LARGEST, weigh(scores(True), True))))
-        with when(self._wary.get() != 0):
+        with when((self._wary.get() != 0) & seen):
             s = scores(False)
             old, new = self._level.get(), self._highest(s, to_log2)
             grows = each(lambda a, b: b > a + _SLACK, old, new)

@@ -8,7 +8,7 @@ import operator
 from cutlass import Float32, Int32, Int64, cute
 
 from attnhub.backends.cute.arguments import Data, Planes, Residuals
-from attnhub.backends.cute.kernels import Value, Values
+from attnhub.backends.cute.kernels import Value, Values, strips
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import array, divide, each, fold, least, select
 from attnhub.backends.cute.kernels.graph import LOG2_E
@@ -18,16 +18,40 @@ from attnhub.backends.cute.static import Static
 
 
 class Stats:
-    """Four threads share each of `rows`, which count from the first token of `head`'s fold. Making it starts the loads.
+    """Four threads share each of `rows`, which count from the first token of `head`'s fold.
 
     A row with no key and no sink gets weights of 0, whatever its dout and dlse hold.
     """
 
-    def __init__(self, given: Residuals, planes: Planes, slot: Value, head: Value, rows: Values, c: Static) -> None:
+    def __init__(self, target: Value | None, planes: Planes, slot: Value, head: Value, rows: Values, c: Static) -> None:
         self._rows, self._planes, self._c = rows, planes, c
-        self._target = None if given.stats is None else given.stats + 8 * plane_of(planes, slot, head, c) * planes.rows
+        self._target = None if target is None else target + 8 * plane_of(planes, slot, head, c) * planes.rows
+
+    def levels_from(self, lse: Values, used: Values) -> Values:
+        self._weighted = each(lambda x, counts: (x != -math.inf) & counts, lse, used)
+        return each(select, self._weighted, each(level_of, lse, LOG2_E, self._c.natural), math.inf)
+
+    def minus_deltas_from(self, dlse: Values, shares: Values) -> Values:
+        return each(select, self._weighted, each(operator.sub, dlse, over_quad(operator.add, shares)), 0.0)
+
+    def store(self, which: int, values: Values) -> Values:
+        if self._target is None:
+            return values
+        for row, x in zip(self._rows.ravel(), values.ravel(), strict=True):
+            address = self._target + (Int64(which) * self._planes.rows + row) * 4
+            hw.store(address, [x], only_if=(row < self._planes.rows) & (hw.lane() & 3 == 0))
+        return values
+
+
+class LoadedStats(Stats):
+    """From the residuals in memory. Making it starts the loads."""
+
+    def __init__(self, given: Residuals, planes: Planes, slot: Value, head: Value, rows: Values, c: Static) -> None:
+        super().__init__(given.stats, planes, slot, head, rows, c)
         tokens = each(lambda row: least(divide(row, c.fold)[0], planes.tokens - 1), rows)
-        at = (slot, tokens, each(lambda row: head + (row & c.fold - 1), rows))
+        places = each(lambda token: strips.stored(planes.strips, slot, token), tokens)
+        *at, self._exists = (each(operator.itemgetter(n), places) for n in range(3))
+        at.append(each(lambda row: head + (row & c.fold - 1), rows))
         self._lse, self._dlse = (
             Float32(0.0) if x is None else each(lambda address: hw.load(address, Float32)[0], each(x.at, *at))
             for x in (given.lse, given.dlse)
@@ -35,24 +59,11 @@ class Stats:
         self._out, self._dout = ([_load_row(address, c) for address in each(x.at, *at).ravel()] for x in given[:2])
 
     def levels(self, used: Values) -> Values:
-        self._weighted = each(lambda x, counts: (x != -math.inf) & counts, self._lse, used)
-        return self._store(
-            0, each(select, self._weighted, each(level_of, self._lse, LOG2_E, self._c.natural), math.inf)
-        )
+        return self.store(0, self.levels_from(self._lse, each(operator.and_, used, self._exists)))
 
     def minus_deltas(self) -> Values:
-        shares = array((_dot(*pair, self._c) for pair in zip(self._out, self._dout, strict=True)), *self._rows.shape)
-        return self._store(
-            1, each(select, self._weighted, each(operator.sub, self._dlse, over_quad(operator.add, shares)), 0.0)
-        )
-
-    def _store(self, which: int, values: Values) -> Values:
-        if self._target is None:
-            return values
-        for row, x in zip(self._rows.ravel(), values.ravel(), strict=True):
-            address = self._target + (Int64(which) * self._planes.rows + row) * 4
-            hw.store(address, [x], only_if=(row < self._planes.rows) & (hw.lane() & 3 == 0))
-        return values
+        shares = (_dot(*pair, self._c) for pair in zip(self._out, self._dout, strict=True))
+        return self.store(1, self.minus_deltas_from(self._dlse, array(shares, *self._rows.shape)))
 
 
 def plane_of(planes: Planes, slot: Value, head: Value, c: Static) -> Value:
@@ -76,7 +87,7 @@ def prepare(given: Residuals, planes: Planes, dq: Value | None, data: Data, c: S
     warps, (slot, heads, block) = cute.arch.block_dim()[0] >> 5, block_of(planes, 4 * planes.rows)
     first = 8 * (block * warps + (hw.thread() >> 5))
     row = first + (hw.lane() >> 2)
-    stats = Stats(given, planes, slot, heads * c.fold, array([row]), c)
+    stats = LoadedStats(given, planes, slot, heads * c.fold, array([row]), c)
     used = scope_of(data, c.graphs, "q", slot, divide(row, c.fold)[0])(valid("q"))
     stats.levels(used)
     stats.minus_deltas()

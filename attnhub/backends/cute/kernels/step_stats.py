@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from cutlass import Int32, cute
+from cutlass import cute
 
 from attnhub.backends.cute.arguments import Planes, Residuals, Work
 from attnhub.backends.cute.kernels import Value, Values
@@ -13,7 +13,7 @@ from attnhub.backends.cute.kernels.backward import each_stage
 from attnhub.backends.cute.kernels.flow import array, count, divide, each, either, repeat
 from attnhub.backends.cute.kernels.pipeline import Cursor, Shared
 from attnhub.backends.cute.kernels.rows import scope_of, valid
-from attnhub.backends.cute.kernels.stats import Stats
+from attnhub.backends.cute.kernels.stats import LoadedStats
 from attnhub.backends.cute.kernels.steps import CLOSES, DIRTY, Step
 from attnhub.backends.cute.kernels.transfers import stats_address
 from attnhub.backends.cute.static import Static
@@ -29,7 +29,7 @@ class StepStats(NamedTuple):
         """Four threads take each of these rows of the step."""
         c, size = self.c, self.c.config.step
         in_plane = each(lambda row: step.token * c.fold + row, rows)
-        stats = Stats(self.given, self.planes, step.slot, step.head, in_plane, c)
+        stats = LoadedStats(self.given, self.planes, step.slot, step.head, in_plane, c)
         used = self._used(step, each(lambda row: divide(row, c.fold)[0], in_plane))
         for which, values in enumerate((stats.levels(used), stats.minus_deltas())):
             for row, x in zip(rows, values, strict=True):
@@ -41,7 +41,7 @@ class StepStats(NamedTuple):
         at_once = 32 * max((c.config.helpers[1] - 24) // (8 * -(-c.d_v // 32)), 1)
         with each_stage(Cursor(shared.own)), repeat() as again:
             stage = walked.take()
-            step, first = Step(*map(hw.uniform, hw.load(stage.note, Int32, 4))), hw.thread() >> 2 & 31
+            step, first = Step.read_uniform(stage.note), hw.thread() >> 2 & 31
             with count(0, c.config.step, at_once) as row:
                 self.share(step, array(row + first + n for n in range(0, at_once, 32)), stats_address(shared, stage, c))
             cute.arch.sync_warp()

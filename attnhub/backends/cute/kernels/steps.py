@@ -45,6 +45,11 @@ class Step(NamedTuple):
     def read(note: Value) -> Step:
         return Step(*Item.read(note))
 
+    @staticmethod
+    def read_uniform(note: Value) -> Step:
+        """For a group that is short of registers."""
+        return Step(*map(hw.uniform, hw.load(note, Int32, 4)))
+
     def has(self, flag: int) -> Value:
         return self.flags & flag != 0
 

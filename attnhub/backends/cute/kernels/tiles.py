@@ -81,14 +81,14 @@ def settle(x: Values, never_negative: Value) -> None:
         spill(never_negative, x)
 
 
-def spill(address: Value, x: Values, offset: int = 0) -> None:
+def spill(address: Value, x: Values) -> None:
     """To memory, four registers at a time, where each lane's address is 16 bytes after the last's."""
     for n, four in enumerate(array(_flat(x), -1, 4)):
-        hw.store(address, four, offset + 512 * n)
+        hw.store(address, four, 512 * n)
 
 
-def unspill(address: Value, columns: int, offset: int = 0) -> Values:
-    return _shaped([x for n in range(columns // 8) for x in hw.load(address, Float32, 4, offset + 512 * n)])
+def unspill(address: Value, columns: int) -> Values:
+    return _shaped([x for n in range(columns // 8) for x in hw.load(address, Float32, 4, 512 * n)])
 
 
 def packed(x: Values, dtype: str) -> Values:
@@ -130,12 +130,12 @@ def read_transposed(tile: Tile, address: Value, first_row: int, chunk: Value) ->
     return ptx(f"ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {hw.names(0, 4)}, [$4];", at, gives=[Int32] * 4)
 
 
-def write_transposed(address: Value, pairs: Values) -> None:
-    """A warp's 16 rows, as the columns of a panel that is 16 wide."""
-    row = (hw.lane() & 7) + (hw.lane() >> 4 << 3)
-    at = address + 32 * row + ((hw.lane() >> 3 ^ row >> 2) & 1) * 16
+def write_columns(tile: Tile, address: Value, warp: Value, pairs: Values) -> None:
+    """A warp's 16 rows, as that many of the tile's columns."""
+    at = chunk_at(tile, address, (hw.lane() & 7) + (hw.lane() >> 4 << 3), 2 * warp + (hw.lane() >> 3 & 1))
     for n, four in enumerate(array(_flat(pairs), -1, 4)):
-        ptx(f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0 + {512 * n}], {hw.names(1, 4)};", at, *four)
+        code = f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0 + {16 * tile.row_bytes * n}], {hw.names(1, 4)};"
+        ptx(code, at, *four)
 
 
 def chunk_at(tile: Tile, address: Value, row: Value, chunk: Value) -> Value:

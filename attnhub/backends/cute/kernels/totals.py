@@ -27,9 +27,19 @@ class Total:
     def weigh(self, entries: Entries, s: Values, factors: Factors, keep: Callable[[Values], None]) -> None:
         """The next step's scores."""
         s, to_log2 = entries.scaled(s, factors)
+        masked, seen = (False, entries.any_seen()) if self._c.config.strip else (entries.masked, None)
+        if self._c.config.skips:
+            seen = entries.any_seen()
         self._rescale, self._grew = self._softmax.absorb(
-            lambda whole: entries.scores(s, factors, whole=whole)[0], entries.masked, to_log2, keep
+            lambda whole: entries.scores(s, factors, whole=whole)[0],
+            masked,
+            seen if self._c.config.skips else None,
+            to_log2,
+            keep,
         )
+        if self._c.config.skips:
+            with when(seen == 0):
+                keep(tiles.zeros(self._c.config.step))
 
     def finish(self, product: Values) -> None:
         self.values.set(product)

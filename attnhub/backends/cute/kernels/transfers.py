@@ -7,10 +7,11 @@ from itertools import accumulate
 
 from cutlass import Int32, cute
 
-from attnhub.backends.cute.arguments import Maps, Work
-from attnhub.backends.cute.kernels import Value, Values
+from attnhub.backends.cute.arguments import Maps, Strips, Tokens, Work
+from attnhub.backends.cute.blocks import STRIP
+from attnhub.backends.cute.kernels import Value, Values, strips
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.flow import Var, array, count, divide, repeat, select, when
+from attnhub.backends.cute.kernels.flow import Var, array, count, divide, least, repeat, select, when
 from attnhub.backends.cute.kernels.pages import locate
 from attnhub.backends.cute.kernels.pipeline import Cursor, Shared, Stage
 from attnhub.backends.cute.kernels.rows import scope_of, valid
@@ -48,10 +49,13 @@ def load(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
     ) -> None:
         """Unused storage may hold NaN, which a weight of 0 would not hide. So a dirty tile is cleaned first."""
         leads = stage.ring is shared.walked[0]
-        with_stats, with_bias = c.stats_bytes * (leads and maps.stats is not None), c.bias.size * leads
+        with_stats, with_bias = c.stats_bytes * (leads and not c.finds_stats), c.bias.size * leads
         barrier = stage.full if dirty is None else select(dirty, Stage(shared.landed, 0).full, stage.full)
         if stage.ring.note_size:
             hw.store(stage.note, at, only_if=hw.elected())
+        if leads and c.config.crew:
+            _fetch_lse(stats_address(shared, stage, c), at, maps.stats, work, c)
+            hw.hold_for_words(barrier)
         hw.arrive(barrier, sum(tile.size for tile, _, _ in parts) + with_stats + with_bias)
         for n in range(1 if runs is None else c.config.step // c.run):
             source = at
@@ -60,16 +64,20 @@ def load(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
                 source = at._replace(slot=page, token=place)
             with when(hw.elected()):
                 for tile, address, descriptor in parts:
-                    for panel, corner in _panels(tile, address + n * c.run * tile.row_bytes, source, c):
+                    for panel, corner in _panels(tile, address + n * c.run * tile.row_bytes, source, work.strips, c):
                         hw.copy_in(panel, descriptor, corner, barrier)
         if with_stats:
             with when(hw.elected()):
-                corner = [at.token * c.fold, Int32(0), divide(at.head, c.fold)[0], at.slot]
+                *rows, slot = at.token * c.fold, at.slot
+                if work.strips is not None:
+                    x, y, slot = strips.corner(work.strips, at.slot, at.token, c.config.strip)
+                    rows = [Int32(0), x >> STRIP.bit_length() - 1, y]
+                corner = [*rows, 2 * divide(at.head, c.fold)[0], slot]
                 hw.copy_in(stats_address(shared, stage, c), maps.stats, corner, barrier)
         if with_bias:
             queries, keys = (at, item) if c.graphs.own_keys else (item, at)
             with when(hw.elected()):
-                for panel, corner in _panels(c.bias, bias_address(stage, c), queries, c, keys.token):
+                for panel, corner in _panels(c.bias, bias_address(stage, c), queries, None, c, keys.token):
                     hw.copy_in(panel, maps.bias, corner, barrier)
         if dirty is not None:
             with when(dirty):
@@ -113,8 +121,7 @@ def store(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
                 for tile, address, descriptor in zip(
                     c.results, result_addresses(shared, stage, c), maps.results, strict=False
                 ):
-                    for panel, corner in _panels(tile, address, item, c):
-                        hw.copy_out(panel, descriptor, corner)
+                    copy_out(tile, address, descriptor, item, work.strips, c)
                 hw.commit_copies()
                 hw.wait_until_copied_out()
             hw.arrive(stage.empty)
@@ -123,20 +130,34 @@ def store(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
         again(item.split >= 0)
 
 
-def prefetch(item: Item, maps: Maps, c: Static) -> None:
+def copy_out(tile: Tile, address: Value, descriptor: Value, at: Item | Step, grid: Strips | None, c: Static) -> None:
+    for panel, corner in _panels(tile, address, at, grid, c):
+        hw.copy_out(panel, descriptor, corner)
+
+
+def prefetch(item: Item, maps: Maps, work: Work, c: Static) -> None:
     """With one stage for the owned tiles the consumers wait while they load, so they come as far as L2 beforehand."""
     with when(c.config.own_stages == 1 and hw.elected()):
         for tile, descriptor in zip(c.own, maps.own, strict=True):
-            for _, corner in _panels(tile, 0, item, c):
+            for _, corner in _panels(tile, 0, item, work.strips, c):
                 hw.prefetch_tile(descriptor, corner)
 
 
+def _fetch_lse(address: Value, at: Item | Step, sources: Sequence[Tokens | None], work: Work, c: Static) -> None:
+    """And dlse, in the place of a step's stats."""
+    for row in (hw.lane() + first for first in range(0, c.config.step, 32)):
+        token, head = divide(row, c.fold)
+        place = at.slot, least(at.token + token, work.other_tokens - 1), at.head + head
+        for n, source in enumerate(filter(None, sources)):
+            hw.copy_word_in(address + 4 * (n * c.config.step + row), source.at(*place))
+
+
 def _panels(
-    tile: Tile, address: Value, at: Item | Step, c: Static, column: Value = 0
+    tile: Tile, address: Value, at: Item | Step, grid: Strips | None, c: Static, column: Value = 0
 ) -> list[tuple[Value, list[Value]]]:
+    place = c.corner(at.token, at.slot) if grid is None else strips.corner(grid, *at[:2], tile.across)
     return [
-        (address + n * tile.panel_bytes, c.corner(Int32(column + n * tile.panel), at.head, at.token, at.slot))
-        for n in range(tile.panels)
+        (address + n * tile.panel_bytes, [Int32(column + n * tile.panel), at.head, *place]) for n in range(tile.panels)
     ]
 
 
@@ -149,6 +170,6 @@ def _clean(parts: Sequence[tuple[Tile, Value, Value]], at: Item | Step, side: st
         with when(unused), count(0, shape.row_bytes, 16) as chunk:
             within = row * shape.row_bytes + ((chunk + 16 * row) & shape.row_bytes - 1)  # spread over the banks
             for tile, address, _ in parts:
-                for panel, _ in _panels(tile, address, at, c):
+                for panel, _ in _panels(tile, address, at, None, c):
                     hw.store(panel + within, [Int32(0)] * 4)
     hw.publish()
