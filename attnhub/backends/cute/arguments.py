@@ -36,6 +36,7 @@ class Order(NamedTuple):
     tiles: Any
     heads: Any
     slots: Any
+    splits: Any
     planes: Any
     together: Any
     share: Any  # of the other side's tokens, for each split
@@ -93,7 +94,7 @@ class Maps(NamedTuple):
 
     own: tuple[Any, ...]
     walked: tuple[Any, ...]
-    stats: Any  # Under a crew, the Tokens of lse and dlse.
+    stats: Any  # For a crew, the Tokens of lse and dlse. For a helper that finds the stats, out.
     bias: Any
     results: tuple[Any, ...]  # Tokens, where they are stored directly
 

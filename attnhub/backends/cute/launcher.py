@@ -38,7 +38,7 @@ def backward_program(p: Problem, config: BackwardConfig) -> Program:
     c = keys.static
     slots, tokens = keys.work.order.slots, walkers[0].problem.sq
     planes = Planes(p.hq // c.fold, ceil(tokens * c.fold, ROW_BLOCK) * ROW_BLOCK, tokens, keys.work.strips)
-    count, stored = slots * planes.folds, not c.finds_stats or p.slots.sinks is not None
+    count, stored = slots * planes.folds, not c.config.whole or p.slots.sinks is not None
     stats = Buffer((slots, planes.folds, 2, planes.rows), "float32") if stored else None
     given = Residuals(out.tokens, dout.tokens, lse, dlse if "lse_gradient" in p.features else None, stats)
 
@@ -47,6 +47,8 @@ def backward_program(p: Problem, config: BackwardConfig) -> Program:
     maps = keys.maps([x.k, x.v], [x.q, dout], parts)
     if c.config.crew:
         maps = maps._replace(stats=(given.lse, given.dlse))
+    elif c.config.stats_helper:
+        maps = maps._replace(stats=out.map(c.walked[1]))
     elif stats is not None and not c.finds_stats:
         maps = maps._replace(stats=_stats_map(stats, planes, c.walked[0]))
 

@@ -38,7 +38,7 @@ def static_for(p: Problem, makes: tuple[str, ...], config: Config, *, split: boo
     by_queries = None
     if config.crew:
         direct = p.dtype if config.slide else direct
-        by_queries = static_for(p, ("dq",), Config(config.step, config.rows, 1, 1))
+        by_queries = static_for(p, ("dq",), Config(config.step, config.rows, 1, 1, whole=True))
     run = math.gcd(p.page_size, config.step, 32) if p.pages else 0
     return _static(
         makes,
@@ -106,11 +106,11 @@ def schedule(p: Problem, c: Static) -> Schedule:
         splits = _best_splits(typical(items) / blocks, mean_steps, mean_steps, tile // config.slide * each, blocks)
     elif config.chained and c.graphs.packed:  # Short splits repeat more tiles. Long ones spread a long sequence less.
         splits = max(min(3 * blocks // typical(items), links // 2), -(-links // 16))
-    elif own_keys and not (sparse and typical(items) > blocks):  # Most splits of a sparse walk would be empty.
-        splits = _best_splits(typical(items) / blocks, mean_steps, longest_steps, 8 * links)
+    elif own_keys:  # A sparse walk may be far shorter than it seems.
+        most = min((2 + config.force) * blocks // typical(items), 32) if sparse else 32
+        splits = _best_splits(typical(items) / blocks, mean_steps, longest_steps, 2 if config.crew else 8 * links, most)
     elif config.jobs:  # The device decides. This is for the estimate.
         splits = max(min(math.ceil(config.jobs * config.resident * p.device.cores / items), int(mean_steps / 2)), 1)
-    splits = config.force or splits
     walk = longest / splits * (1 + c.shares_dq)
     if sparse:  # Head by head, the last head's longest would start too late to end with the rest.
         walk = min(walk, 2048)
@@ -118,7 +118,7 @@ def schedule(p: Problem, c: Static) -> Schedule:
     return Schedule(items, links, mean_steps, longest_steps, splits, together)
 
 
-def _best_splits(waves: float, mean: float, longest: float, cost: int, most: int = 32) -> int:
+def _best_splits(waves: float, mean: float, longest: float, cost: int, most: int) -> int:
     """For walks of so many steps, where each split costs some more. Equal walks end together, wave by wave."""
 
     def steps(splits: int) -> float:

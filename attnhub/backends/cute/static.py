@@ -84,6 +84,21 @@ class Static:
         return "out" in self.makes
 
     @property
+    def always_masked(self) -> bool:
+        """Or so nearly always that a branch would not pay."""
+        return bool(self.config.strip) or self.config.whole or (self.config.chained and self.graphs.packed)
+
+    @property
+    def lists(self) -> bool:
+        """It skips the steps that the rest of the mask hides."""
+        return self.graphs.rest is not None and not self.config.finishes_dq
+
+    @property
+    def interleaves(self) -> bool:
+        """Its splits take a walk's steps in turn. With a range each, most would find nothing under such a mask."""
+        return self.lists and self.graphs.own_keys and self.direct is not None
+
+    @property
     def shares_dq(self) -> bool:
         """The block owns keys, and works out their share of dq."""
         return self.graphs.own_keys and "dq" in self.makes

@@ -33,7 +33,7 @@ class Walker:
         tables = ((p.b if config.jobs else order.slots) if "b" in reads else 1) * (
             p.hq // c.fold if "h" in reads else 1
         )
-        listed = graphs.other_terms and not config.finishes_dq
+        listed = graphs.other_terms and c.lists
         extremes = Buffer((tables, len(graphs.other_terms), 33 * groups, 4), "int32") if listed else None
         rows = Buffer((own, 4), "int32") if graphs.packed else None
         roster, table, items = None, None, order.tiles * order.planes
@@ -91,7 +91,9 @@ def _order(p: Problem, c: Static, splits: int, together: int) -> Order:
     waves = 4 if p.mask is None and not graphs.has_unused else 1  # Over so few, tickets would not pay for their launch.
     dealt = not config.jobs and bool(tiles * planes <= waves * p.device.cores * config.resident)
     share, lead = ceil(other, unit * splits) * unit, lead_of(p) if config.slide else None
-    return Order(tiles, heads, slots, planes, min(together, planes), share, alignment, int(rotates), int(dealt), lead)
+    return Order(
+        tiles, heads, slots, splits, planes, min(together, planes), share, alignment, int(rotates), int(dealt), lead
+    )
 
 
 def _roster(p: Problem, c: Static, jobs: Jobs) -> Roster:

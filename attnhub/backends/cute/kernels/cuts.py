@@ -40,8 +40,23 @@ class Cut:
     def closing_flags(self) -> Value:
         return 0
 
+    def onward(self, token: Value, fold: Value) -> Value:
+        """The first of the item's steps from that one on."""
+        return token
+
     def _aligned(self, start: Value, stop: Value) -> Value:
         return select(start < stop, start - divide(start, self._work.order.alignment)[1], stop)
+
+
+class Comb(Cut):
+    """See `Static.interleaves`."""
+
+    def __init__(self, item: Item, work: Work, c: Static) -> None:
+        self._split, self._work, self._c, self._first, self._stop = item.split, work, c, Int32(0), work.other_tokens
+
+    def onward(self, token: Value, fold: Value) -> Value:
+        size, splits = self._c.walked[0].tokens, self._work.order.splits
+        return token + size * (splits - 1 - divide(divide(token, size)[0] + fold + self._split, splits)[1])
 
 
 class JobCut(Cut):
@@ -55,8 +70,8 @@ class JobCut(Cut):
         return start, least(start + share, stop)
 
     def closing_flags(self) -> Value:
-        table = self._work.table
-        return 0 if table is None else select(pages.any_lost(self._job, self._work, table, self._c), LOST, 0)
+        table, lost = self._work.table, self._job.overtaken != 0
+        return select(lost if table is None else lost | pages.any_lost(self._job, self._work, table, self._c), LOST, 0)
 
 
 class Slide(Cut):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int8, Int32, Int64, cute
 
 from attnhub.backends.cute.arguments import Work
 from attnhub.backends.cute.graphs import Graphs
@@ -26,6 +26,23 @@ def over_warp(x: Value, pick: Callable[[Value, Value], Value]) -> Value:
     for distance in (1, 2, 4, 8, 16):
         x = pick(x, cute.arch.shuffle_sync_bfly(x, distance))
     return x
+
+
+def scan(x: Value, join: Callable[[Value, Value], Value]) -> tuple[Value, Value]:
+    """Over a block of 1024, for values that are not negative: up to this thread's own, and over all."""
+
+    def within_warp(x: Value) -> Value:
+        for distance in (1, 2, 4, 8, 16):
+            x = join(x, select(hw.lane() >= distance, cute.arch.shuffle_sync(x, hw.lane() - distance & 31), type(x)(0)))
+        return x
+
+    shared, warp, x = cute.arch.get_dyn_smem(Int8, 16).toint(), hw.thread() >> 5, within_warp(x)
+    hw.store(shared + 8 * warp, [x], only_if=hw.lane() == 31)
+    cute.arch.sync_threads()
+    warps = within_warp(hw.load(shared + 8 * hw.lane(), type(x))[0])
+    cute.arch.sync_threads()
+    before = select(warp > 0, cute.arch.shuffle_sync(warps, warp - 1 & 31), type(x)(0))
+    return join(x, before), cute.arch.shuffle_sync(warps, 31)
 
 
 def of_terms(at: Scope, terms: Sequence[Expr], counted: Values) -> list[Bounds]:

@@ -67,7 +67,7 @@ class _Current:
 
 
 def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: Static) -> None:
-    current, softmax, words = _Current(me, work, c), Softmax(c.natural), c.config.step // 4 >> c.fp8
+    current, softmax, words = _Current(me, work, c), Softmax(c), c.config.step // 4 >> c.fp8
     total, p = (Fp8Total if c.fp8 else Total)(softmax, c), Var(array([Int32(0)] * words, 2, -1))
     before = Var(Int32(CLOSES | DONE))  # the last step's flags. As there was none, it has nothing to deliver.
     closed, normal = Var(array([Int32(0)] * 5)), Var(array([Float32(0.0)] * 2, 2, 1))
@@ -138,7 +138,7 @@ def _close(
 ) -> Values:
     """Stores lse, and gives the factor that turns the sum over v into out."""
     sink, states = None, own.rows.state
-    if work.table is not None:
+    if work.roster is not None:
         states = each(
             lambda owned, state: select(step.has(LOST) & owned, FAULTY, state), at(c.graphs.sequences.owns), states
         )

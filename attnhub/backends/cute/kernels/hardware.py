@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -77,11 +78,11 @@ def clear_unless(word: Value, tests: Sequence[Value]) -> Value:
     return word
 
 
-def hide_unless(word: Value, values: Sequence[Value]) -> list[Value]:
-    """-inf for each value whose bit is 0. Written as one block, ptxas moves seven bits to predicates at once."""
-    count = len(values)
+def hide_unless(word: Value, values: Sequence[Value], fill: float) -> list[Value]:
+    """`fill` for each value whose bit is 0. Written as one block, ptxas moves seven bits to predicates at once."""
+    count, other = len(values), f"0f{struct.pack('>f', fill).hex()}"
     tests = (
-        f"and.b32 x, ${count}, {1 << n}; setp.ne.b32 p, x, 0; selp.f32 ${n}, ${n}, 0fFF800000, p;" for n in range(count)
+        f"and.b32 x, ${count}, {1 << n}; setp.ne.b32 p, x, 0; selp.f32 ${n}, ${n}, {other}, p;" for n in range(count)
     )
     return ptx(f"{{ .reg .pred p; .reg .b32 x; {' '.join(tests)} }}", word, changes=values, pure=True)
 

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from cutlass import Float32, Int8, Int32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from attnhub.backends.cute.arguments import Roster, Tokens, Work
 from attnhub.backends.cute.kernels import Value
 from attnhub.backends.cute.kernels import hardware as hw
+from attnhub.backends.cute.kernels.extremes import scan
 from attnhub.backends.cute.kernels.flow import Var, array, count, divide, each, fold, least, most, repeat, select, when
 from attnhub.backends.cute.kernels.graph import LOG2_E, Scope
 from attnhub.backends.cute.static import SURVEYED, Static
@@ -30,6 +31,7 @@ class Share(NamedTuple):
     stop_token: Value
     live: Value
     splits: Value
+    overtaken: Value  # 1 if it starts before an earlier sequence does, on either side
 
 
 class Job(NamedTuple):
@@ -38,6 +40,7 @@ class Job(NamedTuple):
     tokens: Value
     split: Value
     splits: Value
+    overtaken: Value
 
 
 class Delivery(NamedTuple):
@@ -60,53 +63,49 @@ def _ceil(n: Value, by: Value) -> Value:
     return divide(n + by - 1, by)[0]
 
 
-def _scan(x: Value, join: Callable[[Value, Value], Value]) -> tuple[Value, Value]:
-    """Over a block of 1024, for values that are not negative: up to this thread's own, and over all."""
-
-    def within_warp(x: Value) -> Value:
-        for distance in (1, 2, 4, 8, 16):
-            x = join(x, select(hw.lane() >= distance, cute.arch.shuffle_sync(x, hw.lane() - distance & 31), type(x)(0)))
-        return x
-
-    shared, warp, x = cute.arch.get_dyn_smem(Int8, 16).toint(), hw.thread() >> 5, within_warp(x)
-    hw.store(shared + 8 * warp, [x], only_if=hw.lane() == 31)
-    cute.arch.sync_threads()
-    warps = within_warp(hw.load(shared + 8 * hw.lane(), type(x))[0])
-    cute.arch.sync_threads()
-    before = select(warp > 0, cute.arch.shuffle_sync(warps, warp - 1 & 31), type(x)(0))
-    return join(x, before), cute.arch.shuffle_sync(warps, 31)
-
-
 @contextlib.contextmanager
 def _sequences(work: Work, c: Static) -> Iterator[tuple[Value, Share, Value, Value]]:
     """A loop that gives each thread a sequence: b, its tokens and live tiles, then its tiles and its steps."""
-    sequences, tile, owned = work.data.sequences, c.own[0].tokens, Var(Int32(0))
+    sequences, tile, reached = work.data.sequences, c.own[0].tokens, [Var(Int32(0)), Var(Int32(0))]
+
+    def furthest(side: int, start: Value) -> Value:
+        so_far, last = scan(most(start, reached[side].get()), most)
+        reached[side].set(last)
+        return so_far
+
     with count(0, sequences, SURVEYED) as chunk:
-        b, first, stop = chunk + hw.thread(), Int32(0), work.own_tokens
+        b, first, stop, overtaken = chunk + hw.thread(), Int32(0), work.own_tokens, False
         at = Scope(work.data, c.graphs, b=least(b, sequences - 1))
         q_stop, start, kv_stop = (Int32(at(x)) for x in (expr.q_start + expr.q_len, *c.graphs.in_use))
         if c.packed_jobs:  # Each token has one owner, even if the offsets fall.
             following = Scope(work.data, c.graphs, b=least(b + 1, sequences - 1))(expr.q_start)
-            first, last = _scan(most(select(b == 0, 0, at(expr.q_start)), owned.get()), most)
+            first = furthest(0, select(b == 0, 0, at(expr.q_start)))
             stop = select(b + 1 < sequences, most(following, first), stop)
-            owned.set(last)
+            overtaken = at(expr.q_start) < first
+            if work.table is None:
+                overtaken |= at(expr.kv_start) < furthest(1, Int32(at(expr.kv_start)))
         tiles = select(b < sequences, _ceil(stop - first, tile), 0)
         live = least(_ceil(most(q_stop - first, 0), tile), tiles)
-        yield b, Share(0, 0, first, stop, live, 0), tiles, _ceil(most(kv_stop - start, 0), c.config.step)
+        yield (
+            b,
+            Share(0, 0, first, stop, live, 0, select(overtaken, 1, 0)),
+            tiles,
+            _ceil(most(kv_stop - start, 0), c.config.step),
+        )
 
 
 def distribute(work: Work, roster: Roster, c: Static) -> None:
     """One block fills in the shares."""
     total = Var(Int64(0))
     with _sequences(work, c) as (_, share, _, steps):
-        total.set(total.get() + _scan(Int64(share.live) * Int64(steps), operator.add)[1])
+        total.set(total.get() + scan(Int64(share.live) * Int64(steps), operator.add)[1])
     longest = most(Int32(least((total.get() + roster.wanted - 1) // Int64(roster.wanted), 2**30)), roster.shortest)
 
     sums = Var(Int64(0))  # of jobs in the low word, and of parts in the high one
     with _sequences(work, c) as (b, share, tiles, steps):
         splits = most(_ceil(steps, longest), 1)
         own = Int64(tiles + share.live * (splits - 1)) + (Int64(select(splits > 1, share.live * splits, 0)) << 32)
-        through, every = _scan(own, operator.add)
+        through, every = scan(own, operator.add)
         first = sums.get() + through - own
         share = share._replace(first_job=Int32(first), first_part=Int32(first >> 32), splits=splits)
         _write(roster.shares, b, share, b < work.data.sequences)
@@ -150,7 +149,8 @@ def take(number: Value, work: Work, roster: Roster, c: Static) -> tuple[Job, Del
     token = share.first_token + size * select(
         live, share.live - 1 - from_last, number - share.live * (share.splits - 1)
     )
-    job, part = Job(found.get(), token, least(share.stop_token - token, size), split, splits), share.first_part + number
+    job = Job(found.get(), token, least(share.stop_token - token, size), split, splits, share.overtaken)
+    part = share.first_part + number
     _write(roster.notes, part, job, (splits > 1) & (hw.lane() == 0))
     return job, Delivery(job.tokens, least(split, 1), select(splits > 1, part, -1))
 

@@ -20,7 +20,6 @@ from attnhub.backends.cute.kernels.handover import Handover
 from attnhub.backends.cute.kernels.roles import Consumer, Owned, divide_roles
 from attnhub.backends.cute.kernels.scores import Entries, near_columns, rows_scope
 from attnhub.backends.cute.kernels.shared_dq import SharedDq, Target
-from attnhub.backends.cute.kernels.softmax import weights
 from attnhub.backends.cute.kernels.step_stats import StepStats
 from attnhub.backends.cute.kernels.steps import CLOSES, Step
 from attnhub.backends.cute.kernels.transfers import stats_address
@@ -46,11 +45,10 @@ def key_gradients(
     def consume(me: Consumer) -> None:
         if c.config.paired:
             cutlass.if_generate(me.group == 0, lambda: _dv(me, factors, work, c), lambda: _dk(me, factors, work, c))
+        elif c.shares_dq and not c.config.chained:
+            _both(me, SharedDq(me, Target(dq, planes, factors.scale), c), stats, factors, work, c)
         else:
-            shared = (
-                SharedDq(me, Target(dq, planes, factors.scale), c) if c.shares_dq and not c.config.chained else None
-            )
-            _both(me, shared, None if c.config.chained else stats, factors, work, c)
+            _both(me, None, None, factors, work, c)
 
     helper = functools.partial(help_with_dq, dq=dq, scale=factors.scale, scratch=scratch, c=c)
     divide_roles(consume, maps, work, c, [helper] if stats is None else [helper, stats.help])
@@ -59,10 +57,10 @@ def key_gradients(
 class _Step:
     """It has two products of an owned tile with a walked one, k with q and v with dout, and what follows from each."""
 
-    def __init__(self, me: Consumer, factors: Factors, c: Static) -> None:
+    def __init__(self, me: Consumer, c: Static) -> None:
         if c.config.stats_helper:
             hw.wait(me.first.next.ready, me.first.phase.get())
-        self._me, self._factors, self._c, self._stages = me, factors, c, (me.first.take(), me.second.take())
+        self._me, self._c, self._stages = me, c, (me.first.take(), me.second.take())
         self.taken, self.stats = Step.read(self._stages[_Q].note), stats_address(me.shared, self._stages[_Q], c)
 
     def stat(self, which: int, *, most: bool = False) -> Callable[[], Values]:
@@ -85,12 +83,6 @@ class _Step:
     def entries(self, at: Scope, own: Owned, near: Value = None) -> Entries:
         return Entries(at, own, self.taken, self._me.bias(self._stages[_Q]), self._c, near)
 
-    def weights(self, products: Values, level: Callable[[], Values], entries: Entries) -> tuple[Values, Values | None]:
-        """And their slopes."""
-        levels = level()
-        s, slope = entries.scores(products, self._factors)
-        return weights(s, self._factors.to_log2, levels, self._c.natural), slope
-
     def add(self, pairs: Values, which: int, total: Var) -> Values:
         walked = tiles.over_rows(self._c.walked[which], self._stages[which].data)
         return tiles.matmul(pairs, walked, total.get(), self._c.dtype)
@@ -112,7 +104,7 @@ def _both(
         (k, v), at, near = me.operands(stage), rows_scope(own, work, c), near_columns(own, work, c)
         dk, dv = Var(tiles.zeros(c.d)), Var(tiles.zeros(c.d_v))
         with repeat() as again:
-            step = _Step(me, factors, c)
+            step = _Step(me, c)
             if not stats:
                 level = step.stat(_LEVEL)
             me.turns.take()
@@ -126,7 +118,7 @@ def _both(
                 me.meet()
                 level = step.stat(_LEVEL)
             entries = step.entries(at, own, near)
-            p, slope = step.weights(tiles.finish(s, still_running=1), level, entries)
+            p, slope = entries.weights(tiles.finish(s, still_running=1), factors, level())
             minus_delta = step.stat(_DELTA, most=True)
             tiles.settle(p, step.taken.flags)
             ds = tiles.packed(times(times(p, slope), pull(tiles.finish(dp), minus_delta(), entries, factors)), c.dtype)
@@ -165,9 +157,9 @@ def _dv(me: Consumer, factors: Factors, work: Work, c: Static) -> None:
     with each_item(me) as (stage, own):
         k, at, dv = me.operands(stage)[0], rows_scope(own, work, c), Var(tiles.zeros(c.d_v))
         with repeat() as again:
-            step = _Step(me, factors, c)
+            step = _Step(me, c)
             level, s, entries = step.stat(_LEVEL), step.product(k, _Q), step.entries(at, own)
-            p, slope = step.weights(tiles.finish(s), level, entries)
+            p, slope = entries.weights(tiles.finish(s), factors, level())
             step.release(_Q)
             handover.give(times(p, slope))
             dv.set(tiles.finish(step.add(tiles.packed(entries.drop(p), c.dtype), _DOUT, dv)))
@@ -182,7 +174,7 @@ def _dk(me: Consumer, factors: Factors, work: Work, c: Static) -> None:
     with each_item(me) as (stage, own):
         v, at, dk = me.operands(stage)[1], rows_scope(own, work, c), Var(tiles.zeros(c.d))
         with repeat() as again:
-            step = _Step(me, factors, c)
+            step = _Step(me, c)
             minus_delta, dp, p = step.stat(_DELTA), step.product(v, _DOUT), handover.take()
             ds = tiles.packed(
                 times(p, pull(tiles.finish(dp), minus_delta(), Entries(at, own, step.taken, None, c), factors)), c.dtype

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from cutlass import Int32, cute
 from attnhub.backends.cute.arguments import Roster, Work
 from attnhub.backends.cute.kernels import Value, Values, extremes, jobs
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.cuts import Chain, Cut, JobCut, Slide
+from attnhub.backends.cute.kernels.cuts import Chain, Comb, Cut, JobCut, Slide
 from attnhub.backends.cute.kernels.extremes import Bounds, Table, over_warp
 from attnhub.backends.cute.kernels.flow import Var, array, count, divide, each, fold, least, most, repeat, select, when
 from attnhub.backends.cute.kernels.graph import Scope
@@ -80,7 +81,8 @@ def _item(ticket: Value, work: Work, c: Static) -> tuple[Item, Cut]:
     rest, head = divide(batch * order.together + member, order.heads)
     split, slot = divide(rest, order.slots)
     item = Item(slot, (order.tiles - 1 - tile if c.graphs.own_keys else tile) * own.tokens, head * own.fold, split)
-    return item, (Chain if c.config.chained else Slide if c.config.slide else Cut)(item, work, c)
+    kind = Chain if c.config.chained else Slide if c.config.slide else Comb if c.interleaves else Cut
+    return item, kind(item, work, c)
 
 
 def _job(ticket: Value, work: Work, roster: Roster, c: Static) -> tuple[Item, Cut]:
@@ -97,7 +99,6 @@ def _plan_item(item: Item, cut: Cut, send: Callable[[Values], None], work: Work,
     tokens = each(lambda lane: item.token + (lane >> heads.bit_length() - 1), lanes)
     rows = rows_of(work, graphs, item.slot, tokens)
     run, opening = _range(cut, rows, tokens, work, c), Int32(OPENS)
-    listed = graphs.rest is not None and not c.config.finishes_dq
     if graphs.has_unused:
         unused = each(lambda state, token: (state == PADDING) & (token < work.own_tokens), rows.state, tokens)
         opening |= select(cute.arch.vote_any_sync(fold(lambda a, b: a | b, unused)), OWN_DIRTY, 0)
@@ -114,16 +115,17 @@ def _plan_item(item: Item, cut: Cut, send: Callable[[Values], None], work: Work,
         pending.set(array([item.slot, token, head, flags]))
         steps.set(steps.get() + 1)
 
-    if listed:
+    if c.lists:
         head = each(lambda lane: item.head + (lane & heads - 1), lanes)
         at = Scope(work.data, graphs, b=rows.b, h=head, **{graphs.own: tokens})
         bounds = extremes.of_terms(at, graphs.own_terms, each(lambda start, stop: start < stop, rows.start, rows.stop))
     first_head = item.head * work.group if graphs.own_keys else divide(item.head, work.group)[0]
     with count(first_head, first_head + (work.group if graphs.own_keys else 1), c.walked[0].fold) as head:
-        if listed:
+        if c.lists:
             folds, heads_fold = (divide(x, c.fold)[0] for x in (work.order.heads * work.group, head))
             table = Table(work, graphs, item.slot, folds, heads_fold)
-            _list(run, bounds, table, lambda token, flags: push(token, head, flags), work, c)
+            onward = functools.partial(cut.onward, fold=heads_fold)
+            _list(run, bounds, table, onward, lambda token, flags: push(token, head, flags), work, c)
         else:
             # Backwards. Queries then meet their nearest keys first, which a score function tends to favour, and blocks
             # of keys that start one after another keep close enough to share queries in L2. See `Order.rotates` too.
@@ -162,26 +164,32 @@ def _dirtiness(item: Item, work: Work, c: Static) -> Callable[[Value], Value]:
 
 
 def _list(
-    run: TileRange, own: list[Bounds], table: Table, push: Callable[[Value, Value], None], work: Work, c: Static
+    run: TileRange,
+    own: list[Bounds],
+    table: Table,
+    onward: Callable[[Value], Value],
+    push: Callable[[Value, Value], None],
+    work: Work,
+    c: Static,
 ) -> None:
     """Pushes the steps that may hold a visible pair. Each starts at the first such granule that is not yet covered."""
-    size, cursor = c.walked[0].tokens, Var(run.start)
+    size, cursor = c.walked[0].tokens, Var(onward(run.start))
 
     def look(token: Value, unit: int, offset: Value) -> tuple[Value, Value, Value]:
         """At 32 entries from that of this token on: the two sets of bits, and where the next step would start."""
         entry = token >> unit.bit_length() - 1
         some, every = table.sort(own, offset + entry + hw.lane(), (entry + hw.lane()) * unit < run.stop)
         found = (entry + hw.first_bit(some)) * unit
-        return some, every, most(token, found - divide(found, work.order.alignment)[1])
+        return some, every, onward(most(token, found - divide(found, work.order.alignment)[1]))
 
-    with when(run.start < run.stop), repeat() as again:
+    with when(cursor.get() < run.stop), repeat() as again:
         token = cursor.get()
         some, every, first = look(token, GRANULE, 0)
         cursor.set(first)
         with when((some != 0) & (first == token)):
             covered = hw.bits(0, divide((token & GRANULE - 1) + least(size, run.stop - token) - 1, GRANULE)[0] + 1)
             push(token, select(every & covered == covered, 0, REST))
-            cursor.set(token + size)
-        with when(some == 0):
+            cursor.set(onward(token + size))
+        with when((some == 0) & (first < run.stop)):
             cursor.set(look(first, SURVEYED, table.coarse)[2])
         again(cursor.get() < run.stop)

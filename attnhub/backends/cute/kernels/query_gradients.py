@@ -13,7 +13,6 @@ from attnhub.backends.cute.kernels.flow import Var, each, repeat, times, when
 from attnhub.backends.cute.kernels.roles import Consumer, divide_roles
 from attnhub.backends.cute.kernels.rows import PADDING
 from attnhub.backends.cute.kernels.scores import Entries, near_columns, rows_scope
-from attnhub.backends.cute.kernels.softmax import weights
 from attnhub.backends.cute.kernels.stats import LoadedStats
 from attnhub.backends.cute.kernels.steps import CLOSES, Step
 from attnhub.backends.cute.static import Static
@@ -42,8 +41,7 @@ def query_gradients(maps: Maps, given: Residuals, planes: Planes, factors: Facto
 
                 stats()
                 entries = Entries(at, own, taken, me.bias(k), c, near)
-                s, slope = entries.scores(tiles.finish(s, still_running=1), factors)
-                p = times(weights(s, factors.to_log2, level(), c.natural), slope)
+                p = times(*entries.weights(tiles.finish(s, still_running=1), factors, level()))
                 tiles.settle(p, taken.flags)
                 dp = tiles.finish(dp)
                 hw.arrive(v.empty)
@@ -58,6 +56,7 @@ def query_gradients(maps: Maps, given: Residuals, planes: Planes, factors: Facto
 
             # The first step stands apart, and finds the stats under its matmuls, in the registers that dq will take.
             first, more = step(c.d)
+            stats().store(level(), minus_delta())
             dq = Var(first)
             with when(more), repeat() as again:
                 summed, more = step(dq.get())

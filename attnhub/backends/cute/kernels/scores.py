@@ -17,6 +17,7 @@ from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import array, each, either, fold, least, most, select, times
 from attnhub.backends.cute.kernels.graph import Scope
 from attnhub.backends.cute.kernels.roles import Owned
+from attnhub.backends.cute.kernels.softmax import over_rows, weights
 from attnhub.backends.cute.kernels.steps import PARTIAL, REST, Step
 from attnhub.backends.cute.static import Static
 from attnhub.plugin import Expr, expr
@@ -38,9 +39,8 @@ def near_columns(own: Owned, work: Work, c: Static) -> Value:
     if work.strips is None:
         return None
     start, stop = strips.near(work.strips, own.item.slot, own.tokens[0, 0], c)
-    return fold(
-        operator.or_, each(lambda row: _within(start, stop, -row, c)[0], array(range(0, c.config.step, c.config.strip)))
-    )
+    rows = range(0, c.config.step, c.config.strip)
+    return fold(operator.or_, array(_within(start, stop, -row, c)[0] for row in rows))
 
 
 class Entries:
@@ -68,11 +68,8 @@ class Entries:
         unfit = cute.arch.vote_any_sync(fold(operator.or_, each(lambda x: x < 1e-30, joined)))  # It must be positive.
         return either(unfit, lambda: times(products, scale), products), each(select, unfit, factors.to_log2, joined)
 
-    def scores(self, products: Values, factors: Factors, *, whole: bool = False) -> tuple[Values, Values | None]:
-        """They are -inf where hidden, unless the step is known to be `whole`.
-
-        With them come their slopes by the products, but for the factor `scale`.
-        """
+    def scores(self, products: Values, factors: Factors) -> tuple[Values, Values | None]:
+        """Before the mask. With them come their slopes by the products, but for the factor `scale`."""
         c, graphs, s, slope = self._c, self._c.graphs, products, None
         if c.shape != "plain":
             s = each(operator.mul, s, factors.inner)
@@ -85,15 +82,35 @@ class Entries:
             s = each(lambda x, _: x, scored(graphs.score), s)
             if sloped:
                 slope = scored(graphs.slope) if slope is None else each(operator.mul, slope, scored(graphs.slope))
-        if c.config.strip:
-            s = self._hidden(s)
-        elif not whole:
-            s = either(self.masked, lambda: self._hidden(s), s)
-        return s, each(lambda x, y: select(x == -math.inf, 0.0, y), s, slope) if sloped else slope
+        return s, slope
 
-    def any_seen(self) -> Value:
-        """By the warp."""
-        return cute.arch.vote_any_sync(fold(operator.or_, self._words) != 0)
+    def weights(self, products: Values, factors: Factors, level: Values) -> tuple[Values, Values | None]:
+        """For the backward pass, with their slopes."""
+        c, (s, slope) = self._c, self.scores(products, factors)
+        if c.always_masked:
+            p = self.zeroed(weights(s, factors.to_log2, level, c.natural))
+        else:
+            p = weights(self.hidden(s), factors.to_log2, level, c.natural)
+        return p, slope if c.graphs.slope is expr.ONE else each(lambda x, y: select(x == 0.0, 0.0, y), p, slope)
+
+    def hidden(self, s: Values) -> Values:
+        if self._c.always_masked:
+            return self._filled(s, -math.inf)
+        return either(self.masked, lambda: self._filled(s, -math.inf), s)
+
+    def zeroed(self, p: Values) -> Values:
+        """This passes unseen between the exponentials, while hiding the scores first takes over half as long as they."""
+        return self._filled(p, 0.0)
+
+    def sample(self, s: Values) -> Values:
+        """A few of the hidden scores."""
+        places = range(0, s.shape[1], 4 if s.shape[1] < 32 else 8)
+        seen = each(lambda n, *words: words[n // 32] >> n % 32 & 1 != 0, array(places), *self._words.T[:, :, None])
+        return each(select, seen, s[:, places], -math.inf)
+
+    def may_see(self) -> Values:
+        """For each row, within the thread."""
+        return each(lambda word: word != 0, over_rows(operator.or_, self._words))
 
     def drop(self, x: Values) -> Values:
         """Zeroes the entries that dropout does."""
@@ -106,8 +123,8 @@ class Entries:
             (hw.clear_unless(word, part) for word, part in zip(self._words.ravel(), _by_word(seen), strict=True)), 2, -1
         )
 
-    def _hidden(self, s: Values) -> Values:
-        parts = map(hw.hide_unless, self._words.ravel(), _by_word(s))
+    def _filled(self, x: Values, fill: float) -> Values:
+        parts = map(hw.hide_unless, self._words.ravel(), _by_word(x), itertools.repeat(fill))
         return array(itertools.chain.from_iterable(parts), 2, -1)
 
     def _scoring(self, score: Expr) -> Scope:

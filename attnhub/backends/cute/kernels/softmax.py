@@ -9,16 +9,19 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from typing import Protocol
 
+import cutlass
 from cutlass import Float32, Int32, cute
 
 from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import Var, array, each, fold, select, times, when
 from attnhub.backends.cute.kernels.graph import LOG2_E
+from attnhub.backends.cute.static import Static
 
 _SLACK = 5.0  # by which a row's max may outgrow its level before the sums are rescaled
-_LARGEST = 8192.0  # that a thread's weights of one step may add up to, well within float16
+_LARGEST = {"float16": 2.0**13, "bfloat16": 2.0**40}  # that a thread's weights of one step may add up to
 _SMALL = 1024.0  # A natural level within so much of 0 is rounded to base 2 without harm.
 
 
@@ -44,55 +47,71 @@ def over_quad(function: Callable[[Value, Value], Value], x: Values) -> Values:
     return x
 
 
+class Mask(Protocol):
+    """A step's. See `Entries`."""
+
+    masked: Value
+
+    def hidden(self, s: Values) -> Values: ...
+    def zeroed(self, p: Values) -> Values: ...
+    def sample(self, s: Values) -> Values: ...
+    def may_see(self) -> Values: ...
+
+
 class Softmax:
     """For a thread's two rows. It keeps its own columns' share of the sums.
 
     A level need not be the max, as long as it is some score of the row and no weight grows large. Finding the max takes
     a quarter of the softmax's time, so a step first tries the level that it has, and starts over if the weights show
-    that to be too low. It looks first under a mask, and where a row has no level yet or has just outgrown one.
+    that to be too low. It looks first where a row has no level yet or has just outgrown one. bfloat16 has room for
+    weights so large that the max of a few scores will do for a first level.
     """
 
-    def __init__(self, natural: bool) -> None:
-        self._natural, self._wary = natural, Var(Int32(1))
+    def __init__(self, c: Static) -> None:
+        self._c, self._natural, self._wary = c, c.natural, Var(Int32(1))
         self._level, self._peak, self._shift, self._sum = (
             Var(array([Float32(x)] * 2, 2, 1)) for x in (-math.inf, -math.inf, 0.0, 0.0)
         )
 
     def absorb(
-        self,
-        scores: Callable[[bool], Values],
-        masked: Value,
-        seen: Value,
-        to_log2: Value,
-        keep: Callable[[Values], None],
+        self, scores: Callable[[], Values], mask: Mask, to_log2: Value, keep: Callable[[Values], None]
     ) -> tuple[Values, Value]:
-        """Hands the weights to `keep`. Gives the factor that brings earlier ones to their scale, and if it is not 1.
-
-        `scores` is told whether the step is known to need no mask.
-        """
+        """Hands the weights to `keep`. Gives the factor that brings earlier ones to their scale, and if it is not 1."""
         rescale, grew = Var(array([Float32(1.0)] * 2, 2, 1)), Var(Int32(0))
-        sums, seen = Var(array([Float32(0.0)] * 2, 2, 1)), True if seen is None else seen
+        sums, looks = Var(self._sum.get()), Var(self._wary.get())
 
-        def weigh(s: Values, small: bool) -> Values:
-            if small and self._natural:
-                p = weights(s, LOG2_E, times(self._shift.get(), LOG2_E), False)
-            else:
-                p = weights(s, to_log2, self._shift.get(), self._natural)
+        def take(p: Values) -> Values:
             keep(p)
             sums.set(over_rows(operator.add, p))
             return sums.get()
 
-        self._wary.set(select(masked, 1, self._wary.get()))
-        with when((self._wary.get() == 0) & seen):
-            self._wary.set(_any(each(lambda x: x > _LARGEST, weigh(scores(True), True))))
-        with when((self._wary.get() != 0) & seen):
-            s = scores(False)
+        def attempt(masked: bool) -> None:
+            level = times(self._shift.get(), LOG2_E if self._natural else None)
+            p = weights(scores(), LOG2_E if self._natural else to_log2, level, False)
+            looks.set(_any(each(lambda x: x > _LARGEST[self._c.dtype], take(mask.zeroed(p) if masked else p))))
+
+        if self._c.dtype == "bfloat16" and not self._natural and not self._c.config.force:
+            with when(self._wary.get() == 1):
+                level, sampled = self._level.get(), self._highest(mask.sample(scores()), to_log2)
+                self._set(each(lambda x, y: select(x == -math.inf, y, x), level, sampled))
+                lacking = each(self._unfit, self._level.get())
+                self._wary.set(_any(lacking))
+                looks.set(_any(each(operator.and_, lacking, mask.may_see())))
+        if self._natural:  # A third copy of a score function would take long to compile.
+            looks.set(select(mask.masked, 1, looks.get()))
+        with when(looks.get() == 0):
+            if self._natural or self._c.always_masked:
+                attempt(not self._natural)
+            else:
+                cutlass.if_generate(mask.masked, lambda: attempt(True), lambda: attempt(False))
+        with when(looks.get() != 0):
+            s = mask.hidden(scores())
             old, new = self._level.get(), self._highest(s, to_log2)
             grows = each(lambda a, b: b > a + _SLACK, old, new)
             rescale.set(self._move_to(each(select, grows, new, old)))
-            weigh(s, False)
+            take(weights(s, to_log2, self._shift.get(), self._natural))
             grew.set(_any(each(lambda x, level: x & (level != -math.inf), grows, old)))
-            self._wary.set(_any(each(self._unfit, self._level.get())) | (grew.get() != 0))
+            self._wary.set(select(grew.get() != 0, 2, Int32(_any(each(self._unfit, self._level.get())))))
         self._sum.set(each(hw.fma, self._sum.get(), rescale.get(), sums.get()))
         return rescale.get(), grew.get() != 0
 
@@ -134,10 +153,13 @@ class Softmax:
         return each(lambda x, y: select(x == 0.0, 0.0, y * hw.approximate("rcp", x)), total, share), lse
 
     def _move_to(self, level: Values) -> Values:
-        self._shift.set(each(lambda x: select(x == -math.inf, 0.0, x), level))  # With no key, -inf - -inf is NaN.
-        rescale = weights(self._level.get(), 1.0, self._shift.get(), self._natural)
+        old = self._level.get()
+        self._set(level)
+        return weights(old, 1.0, self._shift.get(), self._natural)
+
+    def _set(self, level: Values) -> None:
         self._level.set(level)
-        return rescale
+        self._shift.set(each(lambda x: select(x == -math.inf, 0.0, x), level))  # With no key, -inf - -inf is NaN.
 
 
 def _any(x: Values) -> Value:

@@ -34,13 +34,25 @@ class Stats:
     def minus_deltas_from(self, dlse: Values, shares: Values) -> Values:
         return each(select, self._weighted, each(operator.sub, dlse, over_quad(operator.add, shares)), 0.0)
 
-    def store(self, which: int, values: Values) -> Values:
+    def store(self, levels: Values, minus_deltas: Values) -> None:
+        """Each of the four threads takes one of the values."""
         if self._target is None:
-            return values
-        for row, x in zip(self._rows.ravel(), values.ravel(), strict=True):
-            address = self._target + (Int64(which) * self._planes.rows + row) * 4
-            hw.store(address, [x], only_if=(row < self._planes.rows) & (hw.lane() & 3 == 0))
-        return values
+            return
+        for first in range(0, self._rows.size, 2):
+            rows, *kinds = (x.ravel()[first : first + 2] for x in (self._rows, levels, minus_deltas))
+            row, level, minus_delta = (select(hw.lane() & 2 == 0, x[0], x[-1]) for x in (rows, *kinds))
+            which = hw.lane() & 1
+            hw.store(self._at(which, row), [select(which == 0, level, minus_delta)], only_if=row < self._planes.rows)
+
+    def stored(self) -> list[Values]:
+        """What the same warp has stored, once it has met since."""
+        rows = each(lambda row: least(row, self._planes.rows - 1), self._rows)
+        inside = each(lambda row: row < self._planes.rows, self._rows)
+        found = (each(lambda row, n=n: hw.load(self._at(n, row), Float32)[0], rows) for n in (0, 1))
+        return [each(select, inside, x, beyond) for x, beyond in zip(found, (math.inf, 0.0), strict=True)]
+
+    def _at(self, which: Value, row: Value) -> Value:
+        return self._target + (Int64(which) * self._planes.rows + row) * 4
 
 
 class LoadedStats(Stats):
@@ -59,11 +71,11 @@ class LoadedStats(Stats):
         self._out, self._dout = ([_load_row(address, c) for address in each(x.at, *at).ravel()] for x in given[:2])
 
     def levels(self, used: Values) -> Values:
-        return self.store(0, self.levels_from(self._lse, each(operator.and_, used, self._exists)))
+        return self.levels_from(self._lse, each(operator.and_, used, self._exists))
 
     def minus_deltas(self) -> Values:
         shares = (_dot(*pair, self._c) for pair in zip(self._out, self._dout, strict=True))
-        return self.store(1, self.minus_deltas_from(self._dlse, array(shares, *self._rows.shape)))
+        return self.minus_deltas_from(self._dlse, array(shares, *self._rows.shape))
 
 
 def plane_of(planes: Planes, slot: Value, head: Value, c: Static) -> Value:
@@ -89,8 +101,7 @@ def prepare(given: Residuals, planes: Planes, dq: Value | None, data: Data, c: S
     row = first + (hw.lane() >> 2)
     stats = LoadedStats(given, planes, slot, heads * c.fold, array([row]), c)
     used = scope_of(data, c.graphs, "q", slot, divide(row, c.fold)[0])(valid("q"))
-    stats.levels(used)
-    stats.minus_deltas()
+    stats.store(stats.levels(used), stats.minus_deltas())
     for columns in range(0 if dq is None else -(-c.d // 16)):
         address = dq_address(dq, planes, plane_of(planes, slot, heads * c.fold, c), first, columns, c) + 16 * hw.lane()
         hw.store(address, [Int32(0)] * 4, only_if=first < planes.rows)

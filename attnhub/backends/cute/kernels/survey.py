@@ -8,11 +8,13 @@ from attnhub.backends.cute.arguments import Work
 from attnhub.backends.cute.graphs import Graphs
 from attnhub.backends.cute.kernels import Value, extremes
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.extremes import Table, from_bits, over_warp, to_bits
-from attnhub.backends.cute.kernels.flow import array, divide, least, most, when
+from attnhub.backends.cute.kernels.extremes import Table, from_bits, over_warp, scan, to_bits
+from attnhub.backends.cute.kernels.flow import Var, array, count, divide, least, most, select, when
+from attnhub.backends.cute.kernels.graph import Scope
 from attnhub.backends.cute.kernels.jobs import distribute
-from attnhub.backends.cute.kernels.rows import scope_of, solve, valid
+from attnhub.backends.cute.kernels.rows import FAULTY, scope_of, solve, valid
 from attnhub.backends.cute.static import SURVEYED, Static
+from attnhub.plugin import expr
 
 
 def survey(works: tuple[Work, ...], counts: tuple[Value, ...], statics: tuple[Static, ...]) -> None:
@@ -24,8 +26,10 @@ def survey(works: tuple[Work, ...], counts: tuple[Value, ...], statics: tuple[St
         graphs = c.graphs
         hw.store(work.tickets, [Int32(0)], only_if=(token == 0) & (work.order.dealt == 0))
         if work.rows is not None:
+            fallen = c.forward and _any_fall(work, graphs)
             with when((block <= divide(work.own_tokens, SURVEYED)[0]) & (token < work.own_tokens)):
                 rows = solve(scope_of(work.data, graphs, graphs.own, 0, token), graphs)
+                rows = rows._replace(state=select(fallen, FAULTY, rows.state))
                 hw.store(work.rows + Int64(token) * 16, [*map(Int32, rows)])
         if work.extremes is not None:
             with when(block < blocks):
@@ -33,6 +37,16 @@ def survey(works: tuple[Work, ...], counts: tuple[Value, ...], statics: tuple[St
         if work.roster is not None:
             with when(block == 0):
                 distribute(work, work.roster, c)
+
+
+def _any_fall(work: Work, graphs: Graphs) -> Value:
+    """The search for a token's sequence could then find the wrong one."""
+    fell = Var(Int32(0))
+    with count(1 + hw.thread(), work.data.sequences, SURVEYED) as b:
+        at, before = (Scope(work.data, graphs, b=x) for x in (b, b - 1))
+        for start in (expr.q_start, expr.kv_start):
+            fell.set(select(at(start) < before(start), 1, fell.get()))
+    return scan(fell.get(), most)[1] != 0
 
 
 def _extremes(work: Work, graphs: Graphs, block: Value, fold: int) -> None:

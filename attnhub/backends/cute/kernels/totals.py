@@ -27,19 +27,7 @@ class Total:
     def weigh(self, entries: Entries, s: Values, factors: Factors, keep: Callable[[Values], None]) -> None:
         """The next step's scores."""
         s, to_log2 = entries.scaled(s, factors)
-        masked, seen = (False, entries.any_seen()) if self._c.config.strip else (entries.masked, None)
-        if self._c.config.skips:
-            seen = entries.any_seen()
-        self._rescale, self._grew = self._softmax.absorb(
-            lambda whole: entries.scores(s, factors, whole=whole)[0],
-            masked,
-            seen if self._c.config.skips else None,
-            to_log2,
-            keep,
-        )
-        if self._c.config.skips:
-            with when(seen == 0):
-                keep(tiles.zeros(self._c.config.step))
+        self._rescale, self._grew = self._softmax.absorb(lambda: entries.scores(s, factors)[0], entries, to_log2, keep)
 
     def finish(self, product: Values) -> None:
         self.values.set(product)
@@ -61,7 +49,7 @@ class Fp8Total(Total):
 
     def weigh(self, entries: Entries, s: Values, factors: Factors, keep: Callable[[Values], None]) -> None:
         s, to_log2 = entries.scaled(s, factors)
-        self._rescale = self._softmax.absorb_for_fp8(entries.scores(s, factors)[0], to_log2, keep)
+        self._rescale = self._softmax.absorb_for_fp8(entries.hidden(entries.scores(s, factors)[0]), to_log2, keep)
 
     def finish(self, product: Values) -> None:
         self.values.set(each(hw.fma, self.values.get(), self._pending.get(), product))

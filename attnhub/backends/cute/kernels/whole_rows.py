@@ -23,9 +23,9 @@ from attnhub.backends.cute.kernels.pipeline import Stage
 from attnhub.backends.cute.kernels.roles import Consumer, divide_roles
 from attnhub.backends.cute.kernels.rows import PADDING
 from attnhub.backends.cute.kernels.scores import Entries, rows_scope
-from attnhub.backends.cute.kernels.softmax import over_rows, weights
+from attnhub.backends.cute.kernels.softmax import over_rows
 from attnhub.backends.cute.kernels.stats import Stats
-from attnhub.backends.cute.kernels.steps import CLOSES, COUNTS, Item, Step
+from attnhub.backends.cute.kernels.steps import CLOSES, COUNTS, PARTIAL, REST, Item, Step
 from attnhub.backends.cute.static import Static
 
 
@@ -54,8 +54,7 @@ def whole_rows(
         entries = Entries(rows_scope(own, work, by_queries), own, keys, me.bias(stages[1]), by_queries)
         outbox.make_room()
 
-        s, slope = entries.scores(tiles.finish(s, still_running=int(dp is not None)), factors)
-        p = weights(s, factors.to_log2, level, c.natural)
+        p, slope = entries.weights(tiles.finish(s, still_running=int(dp is not None)), factors, level)
         if dp is None:  # The weights wait for dp in half the registers.
             tiles.settle(pairs := tiles.packed(p, c.dtype), step.flags)
             dp = product(1)
@@ -70,8 +69,7 @@ def whole_rows(
         outbox.write_ds(ds)
         summed = tiles.matmul(ds, tiles.over_rows(c.own[0], stages[0].data), c.d, c.dtype)
         outbox.finish(summed, factors.scale, dq, step)
-        found.store(0, level)
-        found.store(1, minus_delta)
+        found.store(level, minus_delta)
 
     def consume(me: Consumer) -> None:
         outbox, turn = _Outbox(me, c), Var(Int32(0))
@@ -80,7 +78,7 @@ def whole_rows(
                 stages = [stage, me.first.take(), me.second.take()]
                 step = Step.read(stages[1].note)
                 with when(c.config.crew == 1 or turn.get() == me.group):
-                    take(me, outbox, Step(*item[:3], step.flags), stages, step)
+                    take(me, outbox, _keys(item, step), stages, step)
                 turn.set(select(turn.get() == c.config.crew - 1, 0, turn.get() + 1))
                 hw.arrive(stages[1].empty)
                 again(step.flags & CLOSES == 0)
@@ -121,6 +119,11 @@ class _Outbox:
         hw.arrive(self._ds.full)
         with when(step.has(COUNTS)):
             send_dq(staged, dq, step, warp, c)
+
+
+def _keys(item: Item, step: Step) -> Step:
+    """The planner has solved the mask for the other side, which may draw the line between range and rest elsewhere."""
+    return Step(*item[:3], select(step.has(PARTIAL | REST), PARTIAL | REST, 0))
 
 
 def _unpacked(pairs: Values, c: Static) -> Values:
