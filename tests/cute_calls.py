@@ -50,6 +50,18 @@ CALLS = {
         bias=Noise((300, 304), "bfloat16"),
         frozen=True,
     ),
+    "learned_bias": Call(
+        203,
+        333,
+        b=3,
+        group=2,
+        d=32,
+        mask=mask("window", 90, 7),
+        align="end",
+        softcap=8.0,
+        bias=Noise((1, 2, 203, 333), "float32"),
+    ),
+    "learned_bias_in_tiles": Call(140, 136, b=2, hk=2, dtype="bfloat16", bias=Noise((2, 1, 140, 136), "bfloat16")),
     "wide_heads": Call(200, 340, d=256, d_v=248, mask=CAUSAL, align="end", softcap=4.0, values=SHARP),
     "unequal_heads": Call(260, 260, d=192, d_v=128, dtype="bfloat16", mask=CAUSAL),
     "documents": Call(

@@ -23,24 +23,24 @@ _FORWARD = Capabilities(
 )
 _FP8 = dataclasses.replace(_FORWARD, dtypes={FP8}, head_sizes=range(16, 129, 16))
 _FP8_CACHE = dataclasses.replace(_FORWARD, features={*_FORWARD.features, "fp8_cache"}, head_sizes=range(16, 257, 16))
-_BACKWARD = dataclasses.replace(
-    _FORWARD, passes={"backward"}, sizes={}, features=FEATURES - {"array_gradients", "scattered_gradients", "out_dtype"}
-)
+_TRAINED = FEATURES - {"scattered_gradients", "out_dtype"}
+_BACKWARD = dataclasses.replace(_FORWARD, passes={"backward"}, sizes={}, features=_TRAINED - {"array_gradients"})
+_LEARNED_BIAS = dataclasses.replace(_BACKWARD, features=_TRAINED - {"deterministic"})
 
 
 class Cute(Backend):
     name = "cute"
     api_version = 1
-    capabilities = (_FORWARD, _FP8, _FP8_CACHE, _BACKWARD)
+    capabilities = (_FORWARD, _FP8, _FP8_CACHE, _BACKWARD, _LEARNED_BIAS)
     symbolic_sizes = True
 
     @functools.cached_property
     def version(self) -> str:  # type: ignore[override]
         """With the DSL's, whose distribution is not named as its module is."""
         try:
-            return f"2+{importlib.metadata.version('nvidia-cutlass-dsl')}"
+            return f"3+{importlib.metadata.version('nvidia-cutlass-dsl')}"
         except importlib.metadata.PackageNotFoundError:
-            return "2"
+            return "3"
 
     def candidates(self, problem: Problem) -> Sequence[Candidate]:
         from attnhub.backends.cute import configs

@@ -109,6 +109,15 @@ class Residuals(NamedTuple):
     stats: Any
 
 
+class BiasSums(NamedTuple):
+    """A bias's gradient in float32: `[*its leading axes, down, across]` blocks of 16 x 8, as a warp holds them."""
+
+    address: Any
+    strides: tuple[Any, ...]  # of the leading axes, in planes
+    down: Any
+    across: Any
+
+
 class Scratch(NamedTuple):
     """Where chained blocks keep the dq of unfinished steps: `[blocks, steps, the floats of a step]`."""
 

@@ -20,7 +20,6 @@ from attnhub.plugin import FP8, Candidate, Problem
 
 SHARED_BYTES = 228 * 1024  # of a multiprocessor. The driver takes 1 KB for each block.
 _MOST_CHAINED_ROWS = 512  # With 1024, the blocks' unfinished dq no longer stays in L2.
-_SHIFTED = {"align_end", "offsets"}
 
 _C = Config
 _N = functools.partial(Config, serial=True)
@@ -94,8 +93,24 @@ _CHAINS = (
     [_H(64, 2, stages, helpers=(88,)) for stages in (4, 3, 2)],
     [_H(64, 2, 4, helpers=(64, 72)), _H(64, 2, 3, helpers=(64, 56), skips=True)],
 )
+# These take their steps from the strip.
+_STRIP_FORWARD = (
+    [_N(64, 0, 2, 2, resident=3, producer=32), _N(64, 0, 2, 2, resident=2)],
+    [_N(128, 0, 2, 3), _N(128, 0, 1, 2)],
+)
+_STRIP_BACKWARD = (
+    [_C(64, 0, 2, 3, resident=2), _C(64, 0, 1, 2, resident=2)],
+    [_C(128, 0, 2, 3), _C(128, 0, 1, 3)],
+)
+_STRIP_WIDTHS = (12, 16, 20, 24, 32, 40, 48, 56)
+# And these their keys and their helper's registers from the call.
+_W = functools.partial(Config, 0, 64, producer=24, whole=True)
+_CREWS = [
+    *(_W(stages, stages, crew=1, resident=2) for stages in (3, 2)),
+    *(_W(2, stages, crew=2, serial=serial) for serial in (False, True) for stages in (6, 4)),
+    *(_W(2, stages, crew=1) for stages in (4, 3, 2)),
+]
 _CREW_KEYS = (64, 80, 112, 144, 176, 208)
-_STRIPS = (12, 16, 20, 24, 32, 40, 48, 56)
 
 
 def candidates(p: Problem) -> list[Candidate]:
@@ -115,7 +130,7 @@ def _forward(p: Problem, broad: bool) -> list[Config]:
         seen = p.sk if left is None or right is None else left + right + 128 // fold_of(p)
         ladders += [ladder for least, ladder in _ONE_STEP if least < seen <= ladder[0].step]
         ladders += [_ONE_TILE] * (192 < p.sq * p.group <= 512)
-    ladders += _over_strips(p, [_N(192, 0, 2, 4, producer=32), _C(128, 0, 2, 3), _C(128, 0, 1, 2)], 2)
+    ladders += [_over_strips(p, ladder, 2) for ladder in _STRIP_FORWARD]
     long, *short = (_first(p, broad, ("out",), ladder) for ladder in ladders)
     return [long or ladders[0][-1], *filter(None, short)]
 
@@ -123,11 +138,13 @@ def _forward(p: Problem, broad: bool) -> list[Config]:
 def _backward(p: Problem, broad: bool) -> list[BackwardConfig]:
     first = functools.partial(_first, p, broad)
     found = [BackwardConfig(first(("dq",), _DQ) or _DQ[-1], first(("dk", "dv"), _DKV) or _DKV[-1])]
-    if (dq := first(("dq",), _SMALL)) and (dkv := first(("dk", "dv"), _SMALL)):
-        found.append(BackwardConfig(dq, dkv))
-    for ladders in zip(*(_over_strips(p, [_C(128, 0, 2, 4), _C(128, 0, 1, 3)], n) for n in (2, STRIP))):
-        if (dq := first(("dq",), ladders[0])) and (dkv := first(("dk", "dv"), ladders[1])):
+    # dk and dv read the stats of whole strips.
+    pairs = [(_SMALL, _SMALL), *((_over_strips(p, x, 2), _over_strips(p, x, STRIP)) for x in _STRIP_BACKWARD)]
+    for of_queries, of_keys in pairs:
+        if (dq := first(("dq",), of_queries)) and (dkv := first(("dk", "dv"), of_keys)):
             found.append(BackwardConfig(dq, dkv))
+    if p.differentiated:
+        return found
     alone = [] if "deterministic" in p.features else [_ADDING_DQ]
     if p.layout == "packed":  # A long sequence takes each chain that it meets over all of its keys.
         shared = p.sequences.q_start is p.sequences.kv_start
@@ -135,44 +152,29 @@ def _backward(p: Problem, broad: bool) -> list[BackwardConfig]:
     else:
         alone += [_WHOLE] * (p.sk <= 64) + [_WIDE_WHOLE] * (p.sk <= 128 and max(p.d, p.d_v) > 64)
         alone += _CHAINS if p.sk <= 128 or p.sq * p.group <= _MOST_CHAINED_ROWS else ()
-        alone += _crews(p) if p.own_residuals else ()
+        alone += [_crews(p)] * p.own_residuals
     return found + [BackwardConfig(None, x) for ladder in alone if (x := first(("dq", "dk", "dv"), ladder))]
 
 
-def _over_strips(p: Problem, ladder: Sequence[Config], unit: int) -> list[list[Config]]:
+def _over_strips(p: Problem, ladder: Sequence[Config], unit: int) -> list[Config]:
     """With a margin that is a multiple of the unit, and steps of whole rows."""
     if not has_strips(p):
         return []
-    widths = [x for x in _STRIPS if x >= STRIP + 2 * strips_of(p).radius and (x - STRIP) % (2 * unit) == 0]
+    widths = [x for x in _STRIP_WIDTHS if x >= STRIP + 2 * strips_of(p).radius and (x - STRIP) % (2 * unit) == 0]
     steps = [(width, step) for width in widths[:2] for step in (96, 80, 112, 64, 48) if step % width == 0]
-    return [[replace(x, strip=width, step=step) for width, step in steps for x in ladder]]
+    return [replace(x, strip=width, step=step) for x in ladder for width, step in steps]
 
 
-def _crews(p: Problem) -> list[list[Config]]:
-    tiles = [(keys, 0) for keys in _CREW_KEYS if p.sk <= keys][:1]
-    left, right = p.window or (None, None)
-    if not tiles and left is not None and right is not None and p.sq == p.sk and not p.features & _SHIFTED:
+def _crews(p: Problem) -> list[Config]:
+    """Their tile has all the keys, or else all that a few queries see through a window."""
+    seen, slide, (left, right) = p.sk, 0, p.window or (None, None)
+    level = p.sq == p.sk and p.features.isdisjoint({"align_end", "offsets"})
+    if seen > _CREW_KEYS[-1] and left is not None and right is not None and level:
         slide = max(64 // fold_of(p), 16)
-        tiles = [(keys, slide) for keys in _CREW_KEYS if lead_of(p) + slide + right <= keys][:1]
-    blocks = -(-p.d // 64) + -(-p.d_v // 64)
-    crew = functools.partial(Config, step=64, producer=24, whole=True)
-    return [
-        [
-            crew(
-                keys,
-                own_stages=2,
-                stages=stages,
-                helpers=(keys * blocks // 2 + 32,),
-                crew=groups,
-                slide=slide,
-                serial=serial,
-            )
-            for groups, serial in ((2, False), (2, True), (1, False), (1, True))
-            for stages in (6, 4, 3, 2)
-        ]
-        for keys, slide in tiles
-        if keys * blocks <= 416
-    ]
+        seen = lead_of(p) + slide + right
+    keys = next((x for x in _CREW_KEYS if seen <= x), 0)
+    sums = keys // 2 * (-(-p.d // 64) + -(-p.d_v // 64))
+    return [replace(x, rows=keys, slide=slide, helpers=(sums + 32,)) for x in _CREWS if 0 < sums <= 208]
 
 
 def _first(p: Problem, broad: bool, makes: tuple[str, ...], ladder: Sequence[Config]) -> Config | None:
@@ -182,12 +184,12 @@ def _first(p: Problem, broad: bool, makes: tuple[str, ...], ladder: Sequence[Con
 
 def _fits(c: Static) -> bool:
     config = c.config
+    if c.shares_dq and (c.d > (128 if config.crew else 64 * config.groups) or c.dq_strip.rows % 16):
+        return False
     if config.chained and c.d // 2 + 28 > config.helpers[0]:
         return False
-    if c.shares_dq and (c.d > 64 * config.groups or c.dq_strip.rows % 16):
+    if config.crew and config.serial and c.graphs.kept is not None:
         return False
-    if (
-        max(c.d_v, config.rows if config.crew else config.step) // 2 + 30 > config.registers_at_launch
-    ):  # ptxas fits any one matmul into those.
+    if max(c.d_v, c.columns) // 2 + 30 > config.registers_at_launch:  # ptxas fits any one matmul into those.
         return False
     return (c.shared_bytes + 1024) * config.resident <= SHARED_BYTES and c.registers <= config.consumer_registers

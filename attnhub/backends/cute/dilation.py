@@ -12,7 +12,8 @@ from attnhub.plugin import Problem, Sequences, expr
 
 def by_remainder(p: Problem) -> Problem:
     """With those as its sequences, where n is a power of two that divides the lengths. q, k and v keep their shapes."""
-    for test, first, second in remainder_tests(p.mask) if p.layout != "packed" and not p.pages else ():
+    plain = p.layout != "packed" and not p.pages and not p.differentiated
+    for test, first, second in remainder_tests(p.mask) if plain else ():
         n = first.args[1].value if first.args[1] is second.args[1] and first.args[1].op == "const" else 0
         if n.bit_count() == 1 and 1 < n <= p.sq // 32 and p.sq % n == p.sk % n == 0 and p.mask is not None:
             others = functools.reduce(operator.and_, (x for x in expr.conjuncts(p.mask) if x is not test), expr.TRUE)

@@ -9,7 +9,8 @@ from attnhub.backends.common.jobs import is_decoding, is_ragged
 from attnhub.backends.cute.blocks import BackwardConfig, Config
 from attnhub.backends.cute.schedule import schedule, static_for
 from attnhub.backends.cute.static import Static
-from attnhub.plugin import Problem
+from attnhub.backends.cute.strips import in_strips
+from attnhub.plugin import Problem, typical
 
 
 def microseconds(p: Problem, config: Config | BackwardConfig) -> float:
@@ -18,21 +19,29 @@ def microseconds(p: Problem, config: Config | BackwardConfig) -> float:
 
 
 def _kernel_time(p: Problem, c: Static) -> float:
+    p = in_strips(p, c.makes, c.config)
     found, config = schedule(p, c), c.config
-    step = config.rows * config.step * _entry_time(p, c) + 0.1 / config.resident
+    step = config.rows * config.step * _entry_time(p, c) * (1.2 if config.strip else 1) + 0.1 / config.resident
     item = ((1.2 if c.forward else 2) + 2 * (config.own_stages == 1)) * found.links
+    if config.crew:
+        step, item = 0.7 * step + 0.5 / (config.crew * config.resident), float(not config.slide)
     starts = item * (1 if config.chained and c.graphs.packed else found.splits)
     spread = found.items * (found.mean_steps * step + starts / config.resident) / p.device.cores
-    alone = found.longest_steps / found.splits * step * max(2 / config.groups, 1) + starts / found.splits
-    if config.chained and not c.graphs.packed:  # Its items are long, and about equal.
+    pace = 1 if config.crew else max(2 / config.groups, 1)
+    alone = (found.longest_steps * step * pace + starts) / found.splits
+    if config.helpers and not c.graphs.packed:  # Its items are long, and about equal.
         spread *= math.ceil(waves := found.items * found.splits / p.device.cores) / waves
     # Of the pass's least traffic, each of two kernels has three quarters. The float32 dq costs passes of its own.
     memory = p.bytes_moved / 2.3e4 / p.device.cores * (1 if c.forward or c.shares_dq else 0.75)
+    memory *= 0.8 if config.crew else 1  # It does not read out.
     memory *= 0.85 if config.broad else 1
     passes = 2 if c.adds_dq else 0.4 * (config.chained and not c.finds_stats)
     around = (2.5 + memory * p.group / (p.group + 1)) * passes
     uneven = 1.25 if is_decoding(p) and is_ragged(p) and not config.jobs else 1
-    return 2 + math.cbrt(max(spread, alone) ** 3 + memory**3) * uneven + around + 5 * (found.splits > 1)
+    around += 5 * (found.splits > 1 and not config.slide)
+    if c.sums_bias:  # Its float32 sums are zeroed, added to and read back.
+        around += 5 + typical(math.prod(p.arrays[p.differentiated[0]].shape)) * 18 / 2.3e4 / p.device.cores
+    return 2 + math.cbrt(max(spread, alone) ** 3 + memory**3) * uneven + around
 
 
 def _entry_time(p: Problem, c: Static) -> float:
@@ -44,4 +53,4 @@ def _entry_time(p: Problem, c: Static) -> float:
     if c.widens:  # Two warps do it for the whole tile.
         plain = max(plain, width * 8e-5 / c.config.rows)
     scored = 7e-5 * reads_each_entry(p.score) * (0.5 if c.graphs.bias is not None else 2.5)
-    return (plain + scored) * row_order_cost(p)
+    return (plain + scored + 8e-5 * c.sums_bias) * row_order_cost(p)

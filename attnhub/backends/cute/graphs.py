@@ -50,6 +50,7 @@ class Graphs:
     in_use: tuple[Expr, Expr]  # See `keys_in_use`.
     page: Expr | None  # the table's entry of that name
     bias: Expr | None  # the score's load that comes in tiles
+    learned: Expr | None  # and that whose gradient is wanted
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
@@ -66,6 +67,7 @@ class Graphs:
         scales: Scaling | None,
         table: int | None,
         tiled: int | None,
+        differentiated: int | None,
     ) -> Graphs:
         start, stop, rest = query_ranges(mask) if own_keys else key_ranges(mask)
         queries, keys, some, every = tile_intervals(expr.TRUE if rest is None else rest)
@@ -75,10 +77,9 @@ class Graphs:
         masking = (start, stop, rest, own, other, some, every)
         page = None if table is None else expr.node("load", "int", table, expr.b, expr.var("entry"))
         scoring = (score, slope, kept, sink, scales)
-        bias = next(
-            (x for x in expr.walk([] if score is None else [score]) if x.op == "load" and x.value == tiled), None
-        )
-        return Graphs(own_keys, packed, lengths, arrays, sequences, *masking, *scoring, keys_in_use(mask), page, bias)
+        loads = {x.value: x for x in expr.walk([] if score is None else [score]) if x.op == "load"}
+        arrays_read = (page, loads.get(tiled), loads.get(differentiated))
+        return Graphs(own_keys, packed, lengths, arrays, sequences, *masking, *scoring, keys_in_use(mask), *arrays_read)
 
     @property
     def own(self) -> str:

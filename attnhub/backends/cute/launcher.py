@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 
-from attnhub.backends.cute.arguments import Planes, Residuals
+from attnhub.backends.cute.arguments import BiasSums, Planes, Residuals
 from attnhub.backends.cute.blocks import STRIP, BackwardConfig, Config
 from attnhub.backends.cute.dilation import by_remainder
 from attnhub.backends.cute.operands import Operands
 from attnhub.backends.cute.static import ROW_BLOCK, Tile
 from attnhub.backends.cute.walker import SMALL, Walker, ceil, launch, survey
 from attnhub.frameworks.cute import Box, Buffer, Launch, Program, TensorMap, Wide
-from attnhub.plugin import Problem
+from attnhub.plugin import ArrayInfo, Problem
 
 
 def forward_program(p: Problem, config: Config) -> Program:
@@ -54,10 +54,10 @@ def backward_program(p: Problem, config: BackwardConfig) -> Program:
 
     sums = Buffer((count, ceil(p.d, 16), planes.rows, 16), "float32") if c.adds_dq else None
     target = dq.map(c.dq_strip) if c.config.finishes_dq else sums
-    launches = [survey(walkers)]
-    launches += [
-        one.launch("query_gradients", one.maps([x.q, dout], [x.k, x.v], [dq]), given, planes) for one in others
-    ]
+    bias, dbias, clearing, rounding = _bias_gradient(p) if p.differentiated else (None, [], [], [])
+    launches = [survey(walkers), *clearing]
+    for one in others:
+        launches.append(one.launch("query_gradients", one.maps([x.q, dout], [x.k, x.v], [dq]), given, planes, bias))
     if c.shares_dq and not c.finds_stats:
         blocks = count * ceil(4 * planes.rows, SMALL)
         launches.append(launch("stats:prepare", c, blocks, (given, planes, sums, x.data)))
@@ -77,7 +77,21 @@ def backward_program(p: Problem, config: BackwardConfig) -> Program:
         dsinks = Buffer((p.hq,), p.arrays[p.slots.sinks].dtype)
         launches.append(launch("sums:sink_gradients", c, p.hq, (stats, planes, slots, dsinks, x.data), 1024, 128))
     inputs = [*x.inputs, out.buffer, lse.address, dout.buffer, dlse.address]
-    return Program(inputs, launches, [dq.buffer, dk.buffer, dv.buffer, dsinks])
+    return Program(inputs, launches + rounding, [dq.buffer, dk.buffer, dv.buffer, dsinks, *dbias])
+
+
+def _bias_gradient(p: Problem) -> tuple[BiasSums, list[Buffer], list[Launch], list[Launch]]:
+    """Its sums, itself, and the launches before and after."""
+    info, down, across = p.arrays[p.differentiated[0]], ceil(p.sq, 16), ceil(p.sk, 8)
+    leading, dbias = ArrayInfo.contiguous(info.shape[:-2], "float32").canonical(), Buffer(info.shape, info.dtype)
+    strips = math.prod(leading.shape) * down
+    sums = BiasSums(Buffer((strips, across, 128), "float32"), tuple(map(Wide, leading.strides)), down, across)
+    quads = strips * across * 32
+    clearing = launch("bias_gradients:clear", None, ceil(quads, SMALL), (sums.address, Wide(quads)))
+    rounding = launch(
+        "bias_gradients:round_sums", info.dtype, strips * ceil(32 * across, SMALL), (sums, dbias, p.sq, p.sk)
+    )
+    return sums, [dbias], [clearing], [rounding]
 
 
 def _stats_map(stats: Buffer, planes: Planes, step: Tile) -> TensorMap:

@@ -31,7 +31,8 @@ def static_for(p: Problem, makes: tuple[str, ...], config: Config, *, split: boo
     kept = None if p.dropout is None else p.dropout.keep
     flags = ("dk" in makes, p.layout == "packed" and not config.jobs, "lengths" in p.features)
     loads = (p.slots.sinks, p.scales, p.slots.page_table, None if config.strip else tiled_bias(p))
-    graphs = Graphs.of(*flags, arrays, p.sequences, p.mask, p.score, kept, *loads)
+    learned = p.slots.bias if p.differentiated else None
+    graphs = Graphs.of(*flags, arrays, p.sequences, p.mask, p.score, kept, *loads, learned)
     direct = "float32" if split and not (config.chained and graphs.packed) else None
     if makes == ("out",) and (config.own_stages == 1 or p.out_dtype != p.dtype or config.jobs or p.k.dtype == FP8):
         direct = p.out_dtype
@@ -48,7 +49,7 @@ def static_for(p: Problem, makes: tuple[str, ...], config: Config, *, split: boo
         p.k.dtype != p.dtype,
         p.d,
         p.d_v,
-        1 if config.strip else fold_of(p),
+        1 if config.strip or p.differentiated else fold_of(p),
         factors_of(p)[0],
         direct,
         run,

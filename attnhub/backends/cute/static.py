@@ -99,6 +99,11 @@ class Static:
         return self.lists and self.graphs.own_keys and self.direct is not None
 
     @property
+    def sums_bias(self) -> bool:
+        """See `bias_gradients.py`."""
+        return self.graphs.learned is not None and not self.graphs.own_keys
+
+    @property
     def shares_dq(self) -> bool:
         """The block owns keys, and works out their share of dq."""
         return self.graphs.own_keys and "dq" in self.makes
@@ -226,9 +231,14 @@ class Static:
         return 1 if self.config.helpers or -(-self.d // 64) % self.config.groups == 0 else self.config.groups
 
     @property
+    def columns(self) -> int:
+        """Of a group's scores."""
+        return self.config.rows if self.config.crew else self.config.step
+
+    @property
     def registers(self) -> int:
         """That a consumer needs. With too few, ptxas spills, or waits for each matmul and loses a third or more."""
-        step, graphs = self.config.rows if self.config.crew else self.config.step, self.graphs
+        step, graphs = self.columns, self.graphs
         sloped = not self.forward and (self.shape == "softcap" or graphs.slope is not expr.ONE)
         loads = reads_each_entry(graphs.score) * (0.5 if graphs.bias is not None else 1)
         extra = int(step // 2 * (sloped + max(graphs.kept is not None, loads)))

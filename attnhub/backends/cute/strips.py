@@ -18,7 +18,7 @@ from attnhub.plugin import FP8, Problem, Sequences, expr
 
 
 def has_strips(p: Problem) -> bool:
-    plain = "lengths" not in p.features and p.k.dtype != FP8 and period_of(p) == 1
+    plain = "lengths" not in p.features and p.k.dtype != FP8 and period_of(p) == 1 and not p.differentiated
     return p.grid is not None and len(p.grid.sizes) == 2 and plain
 
 

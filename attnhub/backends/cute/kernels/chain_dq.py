@@ -36,8 +36,9 @@ class Helped:
         hw.wait(*self._last.get())
 
 
-def help_with_dq(shared: Shared, dq: Value, scale: Value, scratch: Scratch, c: Static) -> None:
+def help_with_dq(shared: Shared, dq: Value, scale: Value, scratch: Scratch | None, c: Static) -> None:
     """A thread reads back from the scratch only what it has written, so that needs no fence."""
+    assert scratch is not None
     walked, pool, warp = Cursor(shared.walked[0]), Cursor(shared.exchanged), hw.uniform(hw.thread() >> 5 & 3)
     staged, size = shared.dq + warp * c.dq_bytes, 64 * c.d
     with each_stage(Cursor(shared.own)) as (own, _), repeat() as again:

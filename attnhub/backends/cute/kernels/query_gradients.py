@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 
 from attnhub.backends.common.factors import Factors
-from attnhub.backends.cute.arguments import Maps, Planes, Residuals, Work
-from attnhub.backends.cute.kernels import Value, Values, tiles
+from attnhub.backends.cute.arguments import BiasSums, Maps, Planes, Residuals, Work
+from attnhub.backends.cute.kernels import Value, Values, bias_gradients, tiles
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.backward import each_item, pull
 from attnhub.backends.cute.kernels.flow import Var, each, repeat, times, when
@@ -18,7 +18,9 @@ from attnhub.backends.cute.kernels.steps import CLOSES, Step
 from attnhub.backends.cute.static import Static
 
 
-def query_gradients(maps: Maps, given: Residuals, planes: Planes, factors: Factors, work: Work, c: Static) -> None:
+def query_gradients(
+    maps: Maps, given: Residuals, planes: Planes, sums: BiasSums | None, factors: Factors, work: Work, c: Static
+) -> None:
     def consume(me: Consumer) -> None:
         with each_item(me) as (stage, own):
             rows = each(lambda row: own.item.token * c.fold + row, tiles.own_rows(me.warp))
@@ -29,6 +31,7 @@ def query_gradients(maps: Maps, given: Residuals, planes: Planes, factors: Facto
                 functools.cache(lambda: stats().minus_deltas()),
             )
             operands, at, near = me.operands(stage), rows_scope(own, work, c), near_columns(own, work, c)
+            add_to_bias = sums and bias_gradients.adder(sums, at, own.item.token + 16 * me.warp, c)
 
             def step(onto: Values | int) -> tuple[Values, Value]:
                 k = me.first.take()
@@ -41,11 +44,16 @@ def query_gradients(maps: Maps, given: Residuals, planes: Planes, factors: Facto
 
                 stats()
                 entries = Entries(at, own, taken, me.bias(k), c, near)
-                p = times(*entries.weights(tiles.finish(s, still_running=1), factors, level()))
+                p, slope = entries.weights(tiles.finish(s, still_running=1), factors, level())
+                if not add_to_bias:
+                    p, slope = times(p, slope), None
                 tiles.settle(p, taken.flags)
                 dp = tiles.finish(dp)
                 hw.arrive(v.empty)
-                ds = tiles.packed(times(p, pull(dp, minus_delta(), entries, factors)), c.dtype)
+                ds = times(p, pull(dp, minus_delta(), entries, factors))
+                if add_to_bias:
+                    add_to_bias(ds, taken.token)
+                ds = tiles.packed(times(ds, slope), c.dtype)
 
                 me.turns.take()
                 summed = tiles.matmul(ds, tiles.over_rows(c.walked[0], k.data), onto, c.dtype)

@@ -54,8 +54,8 @@ class Owned(NamedTuple):
         self, target: Tokens, slot: Value, origin: Value, stop: Value, grid: Strips | None = None
     ) -> list[tuple[Value, Value]]:
         def row(token: Value, head: Value) -> tuple[Value, Value]:
-            *place, exists = strips.stored(grid, slot, token - origin)
-            return target.at(*place, head), (token < stop) & exists
+            b, place, exists = strips.stored(grid, slot, token - origin)
+            return target.at(b, place, head), (token < stop) & exists
 
         return list(each(row, self.tokens, self.heads).ravel())
 

@@ -99,7 +99,7 @@ class Entries:
         return either(self.masked, lambda: self._filled(s, -math.inf), s)
 
     def zeroed(self, p: Values) -> Values:
-        """This passes unseen between the exponentials, while hiding the scores first takes over half as long as they."""
+        """This passes unseen between the exponentials. Hiding the scores first takes over half as long as they do."""
         return self._filled(p, 0.0)
 
     def sample(self, s: Values) -> Values:

@@ -35,7 +35,8 @@ class SharedDq:
 
     def __init__(self, me: Consumer, target: Target, c: Static) -> None:
         self._me, self._target, self._c, self._cursor = me, target, c, Cursor(me.shared.exchanged)
-        self._block, self._first_row = (me.group, 0) if c.dq_parts == 1 else (0, me.group * c.dq_strip.rows)
+        self._block: Value = me.group if c.dq_parts == 1 else 0
+        self._first_row: Value = 0 if c.dq_parts == 1 else me.group * c.dq_strip.rows
         self._strip, self._staged = 4 * self._block + (me.warp & 3), me.shared.dq + me.warp * c.dq_bytes
         self._last = Var(array([Int32(0)] * 4))
         hw.arrive(self._cursor.next.full)

@@ -87,6 +87,14 @@ def spill(address: Value, x: Values) -> None:
         hw.store(address, four, 512 * n)
 
 
+def add_to(address: Value, x: Values, eights: Value) -> None:
+    """Likewise, atomically, and only so many eights of its columns."""
+    for n, four in enumerate(array(_flat(x), -1, 4)):
+        ptx(
+            f"red.relaxed.gpu.global.add.v4.f32 [$0 + {512 * n}], {hw.names(1, 4)};", address, *four, only_if=eights > n
+        )
+
+
 def unspill(address: Value, columns: int) -> Values:
     return _shaped([x for n in range(columns // 8) for x in hw.load(address, Float32, 4, 512 * n)])
 

@@ -55,16 +55,16 @@ def whole_rows(
         outbox.make_room()
 
         p, slope = entries.weights(tiles.finish(s, still_running=int(dp is not None)), factors, level)
+        pairs = tiles.packed(entries.drop(p), c.dtype)
         if dp is None:  # The weights wait for dp in half the registers.
-            tiles.settle(pairs := tiles.packed(p, c.dtype), step.flags)
+            tiles.settle(pairs, step.flags)
             dp = product(1)
-            outbox.offer_p(pairs if c.graphs.kept is None else tiles.packed(entries.drop(_unpacked(pairs, c)), c.dtype))
-        else:
-            outbox.offer_p(tiles.packed(entries.drop(p), c.dtype))
+        outbox.offer_p(pairs)
         dp = entries.drop(times(tiles.finish(dp), factors.kept))
         shares = _dots(_unpacked(pairs, c) if c.config.serial else p, dp)
         minus_delta = found.minus_deltas_from(dlse, shares)
-        p = _unpacked(times(pairs, (step.flags >> 31) + 1), c) if c.config.serial else p
+        if c.config.serial:  # A factor of 1 that ptxas cannot see keeps it from holding on to them unpacked.
+            p = _unpacked(times(pairs, (step.flags >> 31) + 1), c)
         ds = tiles.packed(times(times(p, slope), each(operator.add, dp, minus_delta)), c.dtype)
         outbox.write_ds(ds)
         summed = tiles.matmul(ds, tiles.over_rows(c.own[0], stages[0].data), c.d, c.dtype)
