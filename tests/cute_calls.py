@@ -70,6 +70,14 @@ CALLS = {
     "mask_by_head": Call(
         400, 400, group=4, d=96, mask=mask("custom", "window_per_head", Array((3, 200, 40, 0), rows=1))
     ),
+    "keys_by_head": Call(
+        150,
+        600,
+        b=2,
+        hk=2,
+        group=2,
+        mask=mask("custom", "keys_per_head", Array((500, 470, 0, 33, 601, 90, 300, 7), rows=2)),
+    ),
     "rising_scores": Call(
         130, 900, group=2, d=128, score=score("alibi", Array((-0.4, -1.5), "float32")), align="end", frozen=True
     ),

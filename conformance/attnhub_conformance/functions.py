@@ -69,6 +69,11 @@ def window_per_head(ops: X, b: X, h: X, i: X, j: X, widths: X) -> X:
 
 
 @_named
+def keys_per_head(ops: X, b: X, h: X, i: X, j: X, starts: X) -> X:
+    return j >= starts[b, h]
+
+
+@_named
 def tree(ops: X, b: X, h: X, i: X, j: X, ancestors: X, *, q_len: X, kv_len: X) -> X:
     """Speculative decoding: the last keys are the draft's, and a query sees its ancestors among those."""
     draft = j - (kv_len - q_len)

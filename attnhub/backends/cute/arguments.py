@@ -94,7 +94,7 @@ class Maps(NamedTuple):
 
     own: tuple[Any, ...]
     walked: tuple[Any, ...]
-    stats: Any  # For a crew, the Tokens of lse and dlse. For a helper that finds the stats, out.
+    stats: Any  # For a crew, the Tokens of lse and dlse.
     bias: Any
     results: tuple[Any, ...]  # Tokens, where they are stored directly
 

@@ -130,7 +130,7 @@ def _forward(p: Problem, broad: bool) -> list[Config]:
         seen = p.sk if left is None or right is None else left + right + 128 // fold_of(p)
         ladders += [ladder for least, ladder in _ONE_STEP if least < seen <= ladder[0].step]
         ladders += [_ONE_TILE] * (192 < p.sq * p.group <= 512)
-    ladders += [_over_strips(p, ladder, 2) for ladder in _STRIP_FORWARD]
+    ladders += [_over_strips(p, ladder) for ladder in _STRIP_FORWARD]
     long, *short = (_first(p, broad, ("out",), ladder) for ladder in ladders)
     return [long or ladders[0][-1], *filter(None, short)]
 
@@ -138,10 +138,8 @@ def _forward(p: Problem, broad: bool) -> list[Config]:
 def _backward(p: Problem, broad: bool) -> list[BackwardConfig]:
     first = functools.partial(_first, p, broad)
     found = [BackwardConfig(first(("dq",), _DQ) or _DQ[-1], first(("dk", "dv"), _DKV) or _DKV[-1])]
-    # dk and dv read the stats of whole strips.
-    pairs = [(_SMALL, _SMALL), *((_over_strips(p, x, 2), _over_strips(p, x, STRIP)) for x in _STRIP_BACKWARD)]
-    for of_queries, of_keys in pairs:
-        if (dq := first(("dq",), of_queries)) and (dkv := first(("dk", "dv"), of_keys)):
+    for ladder in (_SMALL, *(_over_strips(p, x) for x in _STRIP_BACKWARD)):
+        if (dq := first(("dq",), ladder)) and (dkv := first(("dk", "dv"), ladder)):
             found.append(BackwardConfig(dq, dkv))
     if p.differentiated:
         return found
@@ -156,11 +154,11 @@ def _backward(p: Problem, broad: bool) -> list[BackwardConfig]:
     return found + [BackwardConfig(None, x) for ladder in alone if (x := first(("dq", "dk", "dv"), ladder))]
 
 
-def _over_strips(p: Problem, ladder: Sequence[Config], unit: int) -> list[Config]:
-    """With a margin that is a multiple of the unit, and steps of whole rows."""
+def _over_strips(p: Problem, ladder: Sequence[Config]) -> list[Config]:
+    """With steps of whole rows."""
     if not has_strips(p):
         return []
-    widths = [x for x in _STRIP_WIDTHS if x >= STRIP + 2 * strips_of(p).radius and (x - STRIP) % (2 * unit) == 0]
+    widths = [x for x in _STRIP_WIDTHS if x >= STRIP + 2 * strips_of(p).radius]
     steps = [(width, step) for width in widths[:2] for step in (96, 80, 112, 64, 48) if step % width == 0]
     return [replace(x, strip=width, step=step) for x in ladder for width, step in steps]
 

@@ -8,7 +8,7 @@ from attnhub.backends.cute.arguments import BiasSums, Planes, Residuals
 from attnhub.backends.cute.blocks import STRIP, BackwardConfig, Config
 from attnhub.backends.cute.dilation import by_remainder
 from attnhub.backends.cute.operands import Operands
-from attnhub.backends.cute.static import ROW_BLOCK, Tile
+from attnhub.backends.cute.static import ROW_BLOCK, Static
 from attnhub.backends.cute.walker import SMALL, Walker, ceil, launch, survey
 from attnhub.frameworks.cute import Box, Buffer, Launch, Program, TensorMap, Wide
 from attnhub.plugin import ArrayInfo, Problem
@@ -47,10 +47,8 @@ def backward_program(p: Problem, config: BackwardConfig) -> Program:
     maps = keys.maps([x.k, x.v], [x.q, dout], parts)
     if c.config.crew:
         maps = maps._replace(stats=(given.lse, given.dlse))
-    elif c.config.stats_helper:
-        maps = maps._replace(stats=out.map(c.walked[1]))
     elif stats is not None and not c.finds_stats:
-        maps = maps._replace(stats=_stats_map(stats, planes, c.walked[0]))
+        maps = maps._replace(stats=_stats_map(stats, planes, c))
 
     sums = Buffer((count, ceil(p.d, 16), planes.rows, 16), "float32") if c.adds_dq else None
     target = dq.map(c.dq_strip) if c.config.finishes_dq else sums
@@ -94,13 +92,13 @@ def _bias_gradient(p: Problem) -> tuple[BiasSums, list[Buffer], list[Launch], li
     return sums, [dbias], [clearing], [rounding]
 
 
-def _stats_map(stats: Buffer, planes: Planes, step: Tile) -> TensorMap:
+def _stats_map(stats: Buffer, planes: Planes, c: Static) -> TensorMap:
     """A step over a strip takes in several strips' stats."""
     slots, kinds, strips = stats.shape[0], 2 * planes.folds, planes.strips
-    axes = [(planes.rows, 1, step.rows), (kinds, planes.rows, 2), (slots, kinds * planes.rows, 1)]
+    axes = [(planes.rows, 1, c.config.step), (kinds, planes.rows, 2), (slots, kinds * planes.rows, 1)]
     if strips is not None:
-        across = (strips.count, kinds * planes.rows, step.across // STRIP)
-        axes[:1] = (STRIP, 1, STRIP), across, (planes.rows // STRIP, STRIP, step.rows // step.across)
+        across = (strips.count, kinds * planes.rows, c.stats_across // STRIP)
+        axes[:1] = (STRIP, 1, STRIP), across, (planes.rows // STRIP, STRIP, c.config.step // c.config.strip)
         axes[-1] = slots // strips.count, strips.count * kinds * planes.rows, 1
     shape, strides, box = zip(*axes, strict=True)
     return TensorMap(stats, shape, tuple(Wide(4 * x) for x in strides[1:]), Box("float32", box, 0))

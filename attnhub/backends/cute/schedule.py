@@ -108,7 +108,7 @@ def schedule(p: Problem, c: Static) -> Schedule:
     elif config.chained and c.graphs.packed:  # Short splits repeat more tiles. Long ones spread a long sequence less.
         splits = max(min(3 * blocks // typical(items), links // 2), -(-links // 16))
     elif own_keys:  # A sparse walk may be far shorter than it seems.
-        most = min((2 + config.force) * blocks // typical(items), 32) if sparse else 32
+        most = min(2 * blocks // typical(items), 32) if sparse else 32
         splits = _best_splits(typical(items) / blocks, mean_steps, longest_steps, 2 if config.crew else 8 * links, most)
     elif config.jobs:  # The device decides. This is for the estimate.
         splits = max(min(math.ceil(config.jobs * config.resident * p.device.cores / items), int(mean_steps / 2)), 1)

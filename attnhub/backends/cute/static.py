@@ -184,7 +184,18 @@ class Static:
     @property
     def stats_bytes(self) -> int:
         """A step's levels and deltas."""
-        return 8 * self.config.step * self.graphs.own_keys
+        rows = self.config.step // self.config.strip * self.stats_across if self.config.strip else self.config.step
+        return 8 * rows * self.graphs.own_keys
+
+    @property
+    def stats_room(self) -> int:
+        """TMA writes to a multiple of 128 bytes."""
+        return -(-self.stats_bytes // 128) * 128
+
+    @property
+    def stats_across(self) -> int:
+        """Columns of a grid, since TMA brings the stats of whole strips."""
+        return STRIP + -(-(self.config.strip - STRIP) // (2 * STRIP)) * 2 * STRIP
 
     @property
     def exchanged(self) -> Tile:
@@ -254,7 +265,7 @@ class Static:
     @property
     def shared_bytes(self) -> int:
         """With the barriers and notes: 48 bytes for each owned stage, 64 for each walked one, and 528 besides."""
-        config, step = self.config, sum(tile.size for tile in (*self.walked, self.bias)) + self.stats_bytes
+        config, step = self.config, sum(tile.size for tile in (*self.walked, self.bias)) + self.stats_room
         staged = config.own_stages * (sum(self.own_sizes) + 48) + config.stages * (step + 64)
         staged += self.converted_stages * sum(tile.size + 64 for tile in self.converted if tile)
         staged += self.exchanged_stages * (self.exchanged_bytes + 24)
@@ -263,5 +274,9 @@ class Static:
     def _tiles(self, rows: int, widths: tuple[int, ...], *, own: bool) -> tuple[Tile, ...]:
         queries, across = own != self.graphs.own_keys, min(self.config.strip, STRIP) if own else self.config.strip
         halved = self.fp8 or (self.widens and not queries)
-        panel = 64 if self.config.broad else panel_for(self.d >> halved, self.d_v >> halved)
+        panel = (
+            64
+            if self.config.broad or (self.config.force == 2 and not own)
+            else panel_for(self.d >> halved, self.d_v >> halved)
+        )
         return tuple(Tile(rows, width >> halved, panel, self.fold if queries else 1, across) for width in widths)

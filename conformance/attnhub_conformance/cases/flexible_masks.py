@@ -73,6 +73,14 @@ _CUSTOM = (
         ),
         SQUARES,
     ),
+    case(
+        "custom_mask.keys_per_grouped_head",
+        *(
+            FP16.but(sq=sq, sk=sk, b=2, hk=2, group=group, mask=mask("custom", "keys_per_head", Array(starts, rows=2)))
+            for sq, sk, group in ((20, 70, 2), (150, 600, 2), (150, 600, 3))
+            for starts in [tuple(sk * (7 * n % 12) // 11 for n in range(4 * group))]
+        ),
+    ),
 )
 
 _DILATED = (

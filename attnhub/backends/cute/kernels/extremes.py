@@ -13,7 +13,7 @@ from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import divide, each, fold, least, most, select
 from attnhub.backends.cute.kernels.graph import Scope, kind_of
-from attnhub.backends.cute.static import SURVEYED
+from attnhub.backends.cute.static import SURVEYED, Static
 from attnhub.plugin import Expr
 
 Bounds = tuple[Value, Value]
@@ -47,44 +47,58 @@ def scan(x: Value, join: Callable[[Value, Value], Value]) -> tuple[Value, Value]
 
 def of_terms(at: Scope, terms: Sequence[Expr], counted: Values) -> list[Bounds]:
     """Over all of a warp's `counted` tokens."""
+    return [(over_warp(low, least), over_warp(high, most)) for low, high in within_thread(at, terms, counted)]
+
+
+def within_thread(at: Scope, terms: Sequence[Expr], counted: Values) -> list[Bounds]:
     found = []
     for term in terms:
         kind = kind_of(term)
         top = np.inf if kind is Float32 else 2 ** (kind.width - 1) - 1
         values = each(kind, at(term))
         low, high = (each(select, counted, values, kind(end)) for end in (top, -top - 1))
-        found.append((over_warp(fold(least, low), least), over_warp(fold(most, high), most)))
+        found.append((fold(least, low), fold(most, high)))
     return found
+
+
+def sort(
+    own: Sequence[Bounds], other: Sequence[Bounds], inside: Value, work: Work, graphs: Graphs
+) -> tuple[Value, Value]:
+    """With a bit for each lane's bounds: whether some of its pairs may be visible, and whether every one is."""
+    named = {
+        f"{side}_{end}{n}": value
+        for side, bounds in ((graphs.own, own), (graphs.other, other))
+        for n, pair in enumerate(bounds)
+        for end, value in zip(("low", "high"), pair, strict=True)
+    }
+    at = Scope(work.data, graphs, None, **named)
+    some, every = (cute.arch.vote_ballot_sync(at(test) & inside) for test in (graphs.some, graphs.every))
+    return Int32(some), Int32(every)
+
+
+def folds_of(work: Work, c: Static) -> Value:
+    """Of the query heads."""
+    return divide(work.order.heads * work.group, c.fold)[0] if c.graphs.own_keys else work.order.heads
 
 
 class Table:
     """One slot's and fold's part of `Work.extremes`. Entries count granules, and from `coarse` on, groups of 32."""
 
-    def __init__(self, work: Work, graphs: Graphs, slot: Value, folds: Value, fold: Value) -> None:
-        self._work, self._graphs = work, graphs
+    def __init__(self, work: Work, c: Static, slot: Value, fold: Value) -> None:
+        self._work, self._graphs = work, (graphs := c.graphs)
         self.groups = divide(work.other_tokens + SURVEYED - 1, SURVEYED)[0]
         self.coarse, reads = 32 * self.groups, graphs.extremes_read
         table = Int64(slot if "b" in reads else 0)
-        table = table * folds + fold if "h" in reads else table
+        table = table * folds_of(work, c) + fold if "h" in reads else table
         self._first = table * len(graphs.other_terms)
 
     def write(self, entry: Value, bounds: Sequence[Bounds], only_if: Value) -> None:
         for n, pair in enumerate(bounds):
             hw.store(self._at(n, entry), [*map(to_bits, pair)], only_if=only_if)
 
-    def sort(self, own: Sequence[Bounds], entry: Value, inside: Value) -> tuple[Value, Value]:
-        """With a bit for each lane's entry: whether some of its pairs may be visible, and whether every one is."""
-        graphs, entry = self._graphs, select(inside, entry, 0)
-        other = [from_bits(hw.load(self._at(n, entry), Int64, 2), term) for n, term in enumerate(graphs.other_terms)]
-        named = {
-            f"{side}_{end}{n}": value
-            for side, bounds in ((graphs.own, own), (graphs.other, other))
-            for n, pair in enumerate(bounds)
-            for end, value in zip(("low", "high"), pair, strict=True)
-        }
-        at = Scope(self._work.data, graphs, None, **named)
-        some, every = (cute.arch.vote_ballot_sync(at(test) & inside) for test in (graphs.some, graphs.every))
-        return Int32(some), Int32(every)
+    def read(self, entry: Value) -> list[Bounds]:
+        terms = enumerate(self._graphs.other_terms)
+        return [from_bits(hw.load(self._at(n, entry), Int64, 2), term) for n, term in terms]
 
     def _at(self, term: int, entry: Value) -> Value:
         return self._work.extremes + ((self._first + term) * (33 * self.groups) + entry) * 16

@@ -10,7 +10,7 @@ from cutlass import Float32
 
 from attnhub.backends.common.factors import Factors
 from attnhub.backends.cute.arguments import Maps, Planes, Residuals, Scratch, Work
-from attnhub.backends.cute.kernels import Value, Values, tiles
+from attnhub.backends.cute.kernels import Value, Values, strips, tiles
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.backward import each_item, pull
 from attnhub.backends.cute.kernels.chain_dq import Helped, help_with_dq
@@ -60,8 +60,8 @@ class _Step:
     def __init__(self, me: Consumer, c: Static) -> None:
         if c.config.stats_helper:
             hw.wait(me.first.next.ready, me.first.phase.get())
-        self._me, self._c, self._stages = me, c, (me.first.take(), me.second.take())
-        self.taken, self.stats = Step.read(self._stages[_Q].note), stats_address(me.shared, self._stages[_Q], c)
+        self._me, self._c, self.stages = me, c, (me.first.take(), me.second.take())
+        self.taken, self.stats = Step.read(self.stages[_Q].note), stats_address(me.shared, self.stages[_Q], c)
 
     def stat(self, which: int, *, most: bool = False) -> Callable[[], Values]:
         """Shared memory takes some 400 cycles to answer under a matmul, so this asks at once for what has registers."""
@@ -71,24 +71,29 @@ class _Step:
         early = step if c.config.paired or most else min(max(spare, 0) // 2 * 8, step)
 
         def read(start: int, stop: int) -> list[Value]:
-            return [x for n in range(start, stop, 8) for x in hw.load(address, Float32, 2, 4 * (which * step + n))]
+            places = (strips.stats_place(n, c) for n in range(start, stop, 8))
+            return [
+                x
+                for own, n in places
+                for x in hw.load(address + 4 * own, Float32, 2, which * c.stats_bytes // 2 + 4 * n)
+            ]
 
         first = read(0, early)
         return lambda: array(first + read(early, step))
 
     def product(self, owned: Values, which: int) -> Values:
-        walked = tiles.over_columns(self._c.walked[which], self._stages[which].data)
+        walked = tiles.over_columns(self._c.walked[which], self.stages[which].data)
         return tiles.matmul(owned, walked, self._c.config.step, self._c.dtype)
 
     def entries(self, at: Scope, own: Owned, near: Value = None) -> Entries:
-        return Entries(at, own, self.taken, self._me.bias(self._stages[_Q]), self._c, near)
+        return Entries(at, own, self.taken, self._me.bias(self.stages[_Q]), self._c, near)
 
     def add(self, pairs: Values, which: int, total: Var) -> Values:
-        walked = tiles.over_rows(self._c.walked[which], self._stages[which].data)
+        walked = tiles.over_rows(self._c.walked[which], self.stages[which].data)
         return tiles.matmul(pairs, walked, total.get(), self._c.dtype)
 
     def release(self, which: int) -> None:
-        hw.arrive(self._stages[which].empty)
+        hw.arrive(self.stages[which].empty)
 
 
 def _both(
@@ -114,7 +119,7 @@ def _both(
             if stats:
                 first = 8 * me.warp + (hw.lane() >> 2)
                 rows = array(first + n for n in range(0, c.config.step, 32 * c.config.groups))
-                stats.share(step.taken, rows, step.stats)
+                stats.share(step.taken, rows, step.stats, step.stages[_DOUT].data)
                 me.meet()
                 level = step.stat(_LEVEL)
             entries = step.entries(at, own, near)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,9 +11,10 @@ from attnhub.backends.cute.arguments import Roster, Work
 from attnhub.backends.cute.kernels import Value, Values, extremes, jobs
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.cuts import Chain, Comb, Cut, JobCut, Slide
-from attnhub.backends.cute.kernels.extremes import Bounds, Table, over_warp
+from attnhub.backends.cute.kernels.extremes import over_warp
 from attnhub.backends.cute.kernels.flow import Var, array, count, divide, each, fold, least, most, repeat, select, when
 from attnhub.backends.cute.kernels.graph import Scope
+from attnhub.backends.cute.kernels.listing import list_steps
 from attnhub.backends.cute.kernels.pipeline import Cursor, Ring
 from attnhub.backends.cute.kernels.rows import PADDING, Rows, rows_of
 from attnhub.backends.cute.kernels.steps import (
@@ -29,7 +29,7 @@ from attnhub.backends.cute.kernels.steps import (
     Step,
     nowhere,
 )
-from attnhub.backends.cute.static import GRANULE, SURVEYED, Static
+from attnhub.backends.cute.static import Static
 from attnhub.plugin import expr
 
 _FAR = 2**31 - 1
@@ -122,10 +122,8 @@ def _plan_item(item: Item, cut: Cut, send: Callable[[Values], None], work: Work,
     first_head = item.head * work.group if graphs.own_keys else divide(item.head, work.group)[0]
     with count(first_head, first_head + (work.group if graphs.own_keys else 1), c.walked[0].fold) as head:
         if c.lists:
-            folds, heads_fold = (divide(x, c.fold)[0] for x in (work.order.heads * work.group, head))
-            table = Table(work, graphs, item.slot, folds, heads_fold)
-            onward = functools.partial(cut.onward, fold=heads_fold)
-            _list(run, bounds, table, onward, lambda token, flags: push(token, head, flags), work, c)
+            start = Step(item.slot, run.start, head if graphs.own_keys else item.head, 0)
+            list_steps(start, run.stop, bounds, cut, lambda token, flags: push(token, head, flags), work, c)
         else:
             # Backwards. Queries then meet their nearest keys first, which a score function tends to favour, and blocks
             # of keys that start one after another keep close enough to share queries in L2. See `Order.rotates` too.
@@ -161,35 +159,3 @@ def _dirtiness(item: Item, work: Work, c: Static) -> Callable[[Value], Value]:
     begin, end = Scope(work.data, graphs, b=first)(start), Scope(work.data, graphs, b=last)(start + length)
     size = c.walked[0].tokens
     return lambda token: select((token < begin) | (least(token + size, work.other_tokens) > end), DIRTY, 0)
-
-
-def _list(
-    run: TileRange,
-    own: list[Bounds],
-    table: Table,
-    onward: Callable[[Value], Value],
-    push: Callable[[Value, Value], None],
-    work: Work,
-    c: Static,
-) -> None:
-    """Pushes the steps that may hold a visible pair. Each starts at the first such granule that is not yet covered."""
-    size, cursor = c.walked[0].tokens, Var(onward(run.start))
-
-    def look(token: Value, unit: int, offset: Value) -> tuple[Value, Value, Value]:
-        """At 32 entries from that of this token on: the two sets of bits, and where the next step would start."""
-        entry = token >> unit.bit_length() - 1
-        some, every = table.sort(own, offset + entry + hw.lane(), (entry + hw.lane()) * unit < run.stop)
-        found = (entry + hw.first_bit(some)) * unit
-        return some, every, onward(most(token, found - divide(found, work.order.alignment)[1]))
-
-    with when(cursor.get() < run.stop), repeat() as again:
-        token = cursor.get()
-        some, every, first = look(token, GRANULE, 0)
-        cursor.set(first)
-        with when((some != 0) & (first == token)):
-            covered = hw.bits(0, divide((token & GRANULE - 1) + least(size, run.stop - token) - 1, GRANULE)[0] + 1)
-            push(token, select(every & covered == covered, 0, REST))
-            cursor.set(onward(token + size))
-        with when((some == 0) & (first < run.stop)):
-            cursor.set(look(first, SURVEYED, table.coarse)[2])
-        again(cursor.get() < run.stop)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
+from collections.abc import Callable, Iterable
 
 from cutlass import Float32, Int32, Int64, cute
 
@@ -15,6 +17,8 @@ from attnhub.backends.cute.kernels.graph import LOG2_E
 from attnhub.backends.cute.kernels.rows import scope_of, valid
 from attnhub.backends.cute.kernels.softmax import level_of, over_quad
 from attnhub.backends.cute.static import Static
+
+Row = list[list[Value]]  # a thread's share of one: 16 bytes of every 64, or past the row's end its last 16 again
 
 
 class Stats:
@@ -58,7 +62,17 @@ class Stats:
 class LoadedStats(Stats):
     """From the residuals in memory. Making it starts the loads."""
 
-    def __init__(self, given: Residuals, planes: Planes, slot: Value, head: Value, rows: Values, c: Static) -> None:
+    def __init__(
+        self,
+        given: Residuals,
+        planes: Planes,
+        slot: Value,
+        head: Value,
+        rows: Values,
+        c: Static,
+        dout: Callable[[int, Value], Value] | None = None,
+    ) -> None:
+        """`dout` gives the address of the nth row's column, if it is nearer than in global memory."""
         super().__init__(given.stats, planes, slot, head, rows, c)
         tokens = each(lambda row: least(divide(row, c.fold)[0], planes.tokens - 1), rows)
         places = each(lambda token: strips.stored(planes.strips, slot, token), tokens)
@@ -68,7 +82,13 @@ class LoadedStats(Stats):
             Float32(0.0) if x is None else each(lambda address: hw.load(address, Float32)[0], each(x.at, *at))
             for x in (given.lse, given.dlse)
         )
-        self._out, self._dout = ([_load_row(address, c) for address in each(x.at, *at).ravel()] for x in given[:2])
+        self._out = [_load_row(functools.partial(_along, x), c) for x in each(given.out.at, *at).ravel()]
+        if dout is None:
+            self._dout: Iterable[Row] = [
+                _load_row(functools.partial(_along, x), c) for x in each(given.dout.at, *at).ravel()
+            ]
+        else:
+            self._dout = (_load_row(functools.partial(dout, n), c) for n in range(rows.size))
 
     def levels(self, used: Values) -> Values:
         return self.levels_from(self._lse, each(operator.and_, used, self._exists))
@@ -112,16 +132,18 @@ def dq_address(dq: Value, planes: Planes, plane: Value, row: Value, columns: Val
     return dq + ((plane * -(-c.d // 16) + columns) * planes.rows + row) * 64
 
 
-def _load_row(address: Value, c: Static) -> list[list[Value]]:
-    """A thread's share: 16 bytes of every 64, or past the row's end its last 16 again."""
-    column = 8 * (hw.lane() & 3)
-    whole = [hw.load(address + 2 * column, Int32, 4, 64 * n) for n in range(c.d_v // 32)]
-    return whole + (
-        [hw.load(address + 2 * least(c.d_v // 32 * 32 + column, c.d_v - 8), Int32, 4)] if c.d_v % 32 else []
-    )
+def _along(address: Value, column: Value) -> Value:
+    return address + 2 * Int64(column)
 
 
-def _dot(first: list[list[Value]], second: list[list[Value]], c: Static) -> Value:
+def _load_row(address_of: Callable[[Value], Value], c: Static) -> Row:
+    columns = (8 * (hw.lane() & 3) + first for first in range(0, c.d_v, 32))
+    return [
+        hw.load(address_of(x if 32 * n + 32 <= c.d_v else least(x, c.d_v - 8)), Int32, 4) for n, x in enumerate(columns)
+    ]
+
+
+def _dot(first: Row, second: Row, c: Static) -> Value:
     parts = []
     for n, pieces in enumerate(zip(first, second, strict=True)):
         part = Float32(0.0)

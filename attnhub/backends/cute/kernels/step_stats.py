@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cutlass import cute
 
 from attnhub.backends.cute.arguments import Planes, Residuals, Work
-from attnhub.backends.cute.kernels import Value, Values
+from attnhub.backends.cute.kernels import Value, Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.backward import each_stage
 from attnhub.backends.cute.kernels.flow import array, count, divide, each, either, repeat, select, when
@@ -26,11 +26,19 @@ class StepStats(NamedTuple):
     work: Work
     c: Static
 
-    def share(self, step: Step, rows: Values, address: Value) -> None:
+    def share(self, step: Step, rows: Values, address: Value, dout: Value) -> None:
         """Four threads take each of these rows of the step."""
         c = self.c
         in_plane = each(lambda row: step.token * c.fold + row, rows)
-        stats = LoadedStats(self.given, self.planes, step.slot, step.head, in_plane, c)
+        stats = LoadedStats(
+            self.given,
+            self.planes,
+            step.slot,
+            step.head,
+            in_plane,
+            c,
+            lambda n, column: tiles.chunk_at(c.walked[1], dout, rows[n], column >> 3),
+        )
         used = self._used(step, each(lambda row: divide(row, c.fold)[0], in_plane))
         found = stats.levels(used), stats.minus_deltas()
         self._hand_over(found, rows, address)
@@ -44,16 +52,16 @@ class StepStats(NamedTuple):
 
     def help(self, shared: Shared) -> None:
         """A group of its own, which keeps ahead of the consumers."""
-        c, walked = self.c, Cursor(shared.walked[0])
-        at_once = c.config.step if c.config.helpers[1] >= 24 + 16 * -(-c.d_v // 32) else 32
+        c, walked = self.c, [Cursor(ring) for ring in shared.walked]
+        at_once = c.config.step if c.config.helpers[1] >= 32 + 8 * -(-c.d_v // 32) else 32
         with each_stage(Cursor(shared.own)), repeat() as again:
-            stage = walked.take()
+            stage, dout = (cursor.take() for cursor in walked)
             step, first = Step.read_uniform(stage.note), hw.thread() >> 2 & 31
             address = stats_address(shared, stage, c)
             with when(step.has(RESUMES)):
                 self.recall(step, array(first + n for n in range(0, c.config.step, 32)), address)
             with count(select(step.has(RESUMES), c.config.step, 0), c.config.step, at_once) as row:
-                self.share(step, array(row + first + n for n in range(0, at_once, 32)), address)
+                self.share(step, array(row + first + n for n in range(0, at_once, 32)), address, dout.data)
             cute.arch.sync_warp()
             hw.arrive(stage.ready)
             again(step.flags & CLOSES == 0)

@@ -7,7 +7,8 @@ from cutlass import Int32
 from attnhub.backends.cute.arguments import Strips
 from attnhub.backends.cute.blocks import STRIP
 from attnhub.backends.cute.kernels import Value
-from attnhub.backends.cute.kernels.flow import divide, least, most
+from attnhub.backends.cute.kernels import hardware as hw
+from attnhub.backends.cute.kernels.flow import divide, least, most, select
 from attnhub.backends.cute.static import Static
 
 
@@ -31,3 +32,12 @@ def near(strips: Strips, slot: Value, token: Value, c: Static) -> tuple[Value, V
     left, middle = corner(strips, slot, 0, c.config.strip)[0], (token & STRIP - 1) + (c.config.strip - STRIP) // 2
     start = most(middle - strips.radius, -left)
     return start, most(least(middle + strips.radius + 1, strips.width - left), start)
+
+
+def stats_place(column: int, c: Static) -> tuple[Value, int]:
+    """Where a step's stats have the eight from that column on, as a thread's part and a constant."""
+    if not c.config.strip:
+        return 0, column
+    spare, (row, x) = c.stats_across - c.config.strip, divmod(column, c.config.strip)
+    wrapped = 0 if x + 8 <= c.config.strip else select(x + 2 * (hw.lane() & 3) >= c.config.strip, spare, 0)
+    return wrapped, column + row * spare + spare // 2

@@ -33,7 +33,7 @@ def survey(works: tuple[Work, ...], counts: tuple[Value, ...], statics: tuple[St
                 hw.store(work.rows + Int64(token) * 16, [*map(Int32, rows)])
         if work.extremes is not None:
             with when(block < blocks):
-                _extremes(work, graphs, block, c.fold)
+                _extremes(work, block, c)
         if work.roster is not None:
             with when(block == 0):
                 distribute(work, work.roster, c)
@@ -49,11 +49,12 @@ def _any_fall(work: Work, graphs: Graphs) -> Value:
     return scan(fell.get(), most)[1] != 0
 
 
-def _extremes(work: Work, graphs: Graphs, block: Value, fold: int) -> None:
-    folds = divide(work.order.heads * work.group, fold)[0] if "h" in graphs.extremes_read else 1
+def _extremes(work: Work, block: Value, c: Static) -> None:
+    graphs, fold = c.graphs, c.fold
+    folds = extremes.folds_of(work, c) if "h" in graphs.extremes_read else 1
     table, group = divide(block, divide(work.other_tokens + SURVEYED - 1, SURVEYED)[0])
     slot, heads = divide(table, folds)
-    target, warp = Table(work, graphs, slot, folds, heads), hw.thread() >> 5
+    target, warp = Table(work, c, slot, heads), hw.thread() >> 5
     at = scope_of(work.data, graphs, graphs.other, slot, group * SURVEYED + hw.thread())
     at = at.given(h=array(heads * fold + n for n in range(fold)))
     bounds = extremes.of_terms(at, graphs.other_terms, array([at(valid(graphs.other))]))

@@ -15,7 +15,7 @@ from attnhub.backends.cute.kernels.flow import Var, array, count, divide, least,
 from attnhub.backends.cute.kernels.pages import locate
 from attnhub.backends.cute.kernels.pipeline import Cursor, Shared, Stage
 from attnhub.backends.cute.kernels.rows import scope_of, valid
-from attnhub.backends.cute.kernels.steps import DIRTY, DONE, OPENS, OWN_DIRTY, RESUMES, Item, Step, nowhere
+from attnhub.backends.cute.kernels.steps import DIRTY, DONE, OPENS, OWN_DIRTY, Item, Step, nowhere
 from attnhub.backends.cute.static import Static, Tile
 
 
@@ -30,7 +30,7 @@ def result_addresses(shared: Shared, stage: Stage, c: Static) -> list[Value]:
 
 def stats_address(shared: Shared, stage: Stage, c: Static) -> Value:
     """They arrive with the first walked tile: all the levels, then all the deltas."""
-    return shared.stats + stage.n * c.stats_bytes
+    return shared.stats + stage.n * c.stats_room
 
 
 def bias_address(stage: Stage, c: Static) -> Value:
@@ -92,9 +92,6 @@ def load(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
         note = planned.take()
         step, item = Step(*hw.load(note.note, Int32, 4)), Item(*hw.load(note.note, Int32, 4, 16))
         runs = None if work.table is None else locate(step.slot, step.token, work, work.table, c)
-        if c.config.stats_helper and not c.config.force:
-            with when(step.flags & (RESUMES | DONE) == 0):
-                _prefetch(c.walked[1], maps.stats, step, None, c)
         with when(step.has(OPENS)):
             stage = own.take()
             parts = list(zip(c.own, own_addresses(stage, c), maps.own, strict=True))
@@ -140,15 +137,10 @@ def copy_out(tile: Tile, address: Value, descriptor: Value, at: Item | Step, gri
 
 def prefetch(item: Item, maps: Maps, work: Work, c: Static) -> None:
     """With one stage for the owned tiles the consumers wait while they load, so they come as far as L2 beforehand."""
-    if c.config.own_stages == 1:
+    with when(c.config.own_stages == 1 and hw.elected()):
         for tile, descriptor in zip(c.own, maps.own, strict=True):
-            _prefetch(tile, descriptor, item, work.strips, c)
-
-
-def _prefetch(tile: Tile, descriptor: Value, at: Item | Step, grid: Strips | None, c: Static) -> None:
-    with when(hw.elected()):
-        for _, corner in _panels(tile, 0, at, grid, c):
-            hw.prefetch_tile(descriptor, corner)
+            for _, corner in _panels(tile, 0, item, work.strips, c):
+                hw.prefetch_tile(descriptor, corner)
 
 
 def _fetch_lse(address: Value, at: Item | Step, sources: Sequence[Tokens | None], work: Work, c: Static) -> None:

@@ -1,0 +1,64 @@
+"""Finds the steps of a range that the rest of the mask may leave a visible pair in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from attnhub.backends.cute.arguments import Work
+from attnhub.backends.cute.kernels import Value, extremes
+from attnhub.backends.cute.kernels import hardware as hw
+from attnhub.backends.cute.kernels.cuts import Cut
+from attnhub.backends.cute.kernels.extremes import Bounds, Table
+from attnhub.backends.cute.kernels.flow import Var, array, divide, least, most, repeat, select, when
+from attnhub.backends.cute.kernels.graph import Scope
+from attnhub.backends.cute.kernels.steps import REST, Step
+from attnhub.backends.cute.static import GRANULE, SURVEYED, Static
+
+
+def list_steps(
+    start: Step, stop: Value, own: list[Bounds], cut: Cut, push: Callable[[Value, Value], None], work: Work, c: Static
+) -> None:
+    """Pushes each one's token and flags. It starts at the first such token that is not yet covered.
+
+    `start` has the first of a fold of query heads. A lane looks at a token, at a granule, or at a group of those.
+    """
+    graphs, size, fold = c.graphs, c.walked[0].tokens, divide(start.head, c.fold)[0]
+    table, cursor = Table(work, c, start.slot, fold), Var(cut.onward(start.token, fold))
+
+    def look(token: Value, unit: int, offset: Value) -> tuple[Value, Value, Value]:
+        """At 32 entries from that of this token on: the first's token, and the two sets of bits."""
+        entry = token >> unit.bit_length() - 1
+        inside = (entry + hw.lane()) * unit < stop
+        bounds = table.read(select(inside, offset + entry + hw.lane(), 0))
+        return entry * unit, *extremes.sort(own, bounds, inside, work, graphs)
+
+    def look_closely(token: Value) -> tuple[Value, Value]:
+        heads = array(start.head + n for n in range(c.fold))
+        at = Scope(work.data, graphs, b=start.slot, h=heads, **{graphs.other: token + hw.lane()})
+        bounds = extremes.within_thread(at, graphs.other_terms, array([True]))
+        return extremes.sort(own, bounds, token + hw.lane() < stop, work, graphs)
+
+    def step_for(found: Value, token: Value) -> Value:
+        return cut.onward(most(token, found - divide(found, work.order.alignment)[1]), fold)
+
+    with when(cursor.get() < stop), repeat() as again:
+        token = cursor.get()
+        first, some, every = look(token, GRANULE, 0)
+        found = first + GRANULE * hw.first_bit(some)
+        if (
+            graphs.other_terms and not graphs.packed and not c.config.force
+        ):  # A packed token's sequence would take a search.
+            near, all_near = look_closely(token)
+            left = hw.bits(0, least(first + GRANULE, stop) - token)
+            every |= select(all_near & left == left, 1, 0)
+            some &= select(near & left == 0, -2, -1)
+            found = select(some & 1 == 0, first + GRANULE * hw.first_bit(some), token + hw.first_bit(near))
+        cursor.set(ahead := step_for(found, token))
+        with when((some != 0) & (ahead == token)):
+            covered = hw.bits(0, divide(least(token + size, stop) - first - 1, GRANULE)[0] + 1)
+            push(token, select(every & covered == covered, 0, REST))
+            cursor.set(cut.onward(token + size, fold))
+        with when((some == 0) & (ahead < stop)):
+            first, some, _ = look(ahead, SURVEYED, table.coarse)
+            cursor.set(step_for(first + SURVEYED * hw.first_bit(some), ahead))
+        again(cursor.get() < stop)
