@@ -76,7 +76,7 @@ CALLS = {
         b=2,
         hk=2,
         group=2,
-        mask=mask("custom", "keys_per_head", Array((500, 470, 0, 33, 601, 90, 300, 7), rows=2)),
+        mask=mask("custom", "keys_per_head", Array((500, 70, 0, 3, 601, 9, 300, 7), rows=2)),
     ),
     "rising_scores": Call(
         130, 900, group=2, d=128, score=score("alibi", Array((-0.4, -1.5), "float32")), align="end", frozen=True

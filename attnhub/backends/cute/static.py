@@ -104,6 +104,13 @@ class Static:
         return self.graphs.learned is not None and not self.graphs.own_keys
 
     @property
+    def idles(self) -> bool:
+        """A group sits out the steps that lie outside all of its keys' ranges."""
+        config, graphs = self.config, self.graphs
+        apart = config.rows > 64 and (config.chained or self.makes == ("dk", "dv"))
+        return apart and (graphs.packed or graphs.start is not expr.ZERO) and config.force != 3
+
+    @property
     def shares_dq(self) -> bool:
         """The block owns keys, and works out their share of dq."""
         return self.graphs.own_keys and "dq" in self.makes

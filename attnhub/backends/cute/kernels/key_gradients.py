@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 
 import cutlass
-from cutlass import Float32
+from cutlass import Float32, Int32
 
 from attnhub.backends.common.factors import Factors
 from attnhub.backends.cute.arguments import Maps, Planes, Residuals, Scratch, Work
@@ -17,11 +17,12 @@ from attnhub.backends.cute.kernels.chain_dq import Helped, help_with_dq
 from attnhub.backends.cute.kernels.flow import Var, array, repeat, times
 from attnhub.backends.cute.kernels.graph import Scope
 from attnhub.backends.cute.kernels.handover import Handover
+from attnhub.backends.cute.kernels.pipeline import Stage
 from attnhub.backends.cute.kernels.roles import Consumer, Owned, divide_roles
 from attnhub.backends.cute.kernels.scores import Entries, near_columns, rows_scope
 from attnhub.backends.cute.kernels.shared_dq import SharedDq, Target
 from attnhub.backends.cute.kernels.step_stats import StepStats
-from attnhub.backends.cute.kernels.steps import CLOSES, Step
+from attnhub.backends.cute.kernels.steps import CLOSES, IDLE, Step
 from attnhub.backends.cute.kernels.transfers import stats_address
 from attnhub.backends.cute.static import Static
 
@@ -105,47 +106,66 @@ def _both(
     c: Static,
 ) -> None:
     helped = Helped(me, c) if c.config.chained else None
+
+    def take(step: _Step, stage: Stage, own: Owned, at: Scope, near: Value, sums: tuple[Var, Var]) -> None:
+        (k, v), (dk, dv) = me.operands(stage), sums
+        if not stats:
+            level = step.stat(_LEVEL)
+        me.turns.take()
+        s, dp = step.product(k, _Q), step.product(v, _DOUT)
+        me.turns.hand_on()
+
+        if stats:
+            first = 8 * me.warp + (hw.lane() >> 2)
+            rows = array(first + n for n in range(0, c.config.step, 32 * c.config.groups))
+            stats.share(step.taken, rows, step.stats, step.stages[_DOUT].data)
+            me.meet()
+            level = step.stat(_LEVEL)
+        entries = step.entries(at, own, near)
+        p, slope = entries.weights(tiles.finish(s, still_running=1), factors, level())
+        minus_delta = step.stat(_DELTA, most=True)
+        tiles.settle(p, step.taken.flags)
+        ds = tiles.packed(times(times(p, slope), pull(tiles.finish(dp), minus_delta(), entries, factors)), c.dtype)
+        p = tiles.packed(entries.drop(p), c.dtype)
+        if dq:
+            dq.offer(ds)
+        if helped:
+            helped.offer(ds)
+
+        me.turns.take()
+        dv_sum, share, dk_sum = step.add(p, _DOUT, dv), dq and dq.start(stage), step.add(ds, _Q, dk)
+        me.turns.hand_on()
+        if helped:
+            helped.announce()
+        dv.set(tiles.finish(dv_sum, still_running=2 if dq else 1))
+        step.release(_DOUT)
+        if dq:
+            dq.stage(tiles.finish(share, still_running=1))
+        dk.set(tiles.finish(dk_sum))
+        step.release(_Q)
+        if dq:
+            dq.send(step.taken)
+
+    def sit_out(step: _Step) -> None:
+        for _ in range(2):
+            me.turns.take()
+            me.turns.hand_on()
+        if helped:
+            helped.offer(array([Int32(0)] * (c.config.step // 4), 2, -1))
+            helped.announce()
+        step.release(_DOUT)
+        step.release(_Q)
+
     with each_item(me) as (stage, own):
-        (k, v), at, near = me.operands(stage), rows_scope(own, work, c), near_columns(own, work, c)
+        at, near = rows_scope(own, work, c), near_columns(own, work, c)
         dk, dv = Var(tiles.zeros(c.d)), Var(tiles.zeros(c.d_v))
         with repeat() as again:
             step = _Step(me, c)
-            if not stats:
-                level = step.stat(_LEVEL)
-            me.turns.take()
-            s, dp = step.product(k, _Q), step.product(v, _DOUT)
-            me.turns.hand_on()
-
-            if stats:
-                first = 8 * me.warp + (hw.lane() >> 2)
-                rows = array(first + n for n in range(0, c.config.step, 32 * c.config.groups))
-                stats.share(step.taken, rows, step.stats, step.stages[_DOUT].data)
-                me.meet()
-                level = step.stat(_LEVEL)
-            entries = step.entries(at, own, near)
-            p, slope = entries.weights(tiles.finish(s, still_running=1), factors, level())
-            minus_delta = step.stat(_DELTA, most=True)
-            tiles.settle(p, step.taken.flags)
-            ds = tiles.packed(times(times(p, slope), pull(tiles.finish(dp), minus_delta(), entries, factors)), c.dtype)
-            p = tiles.packed(entries.drop(p), c.dtype)
-            if dq:
-                dq.offer(ds)
-            if helped:
-                helped.offer(ds)
-
-            me.turns.take()
-            dv_sum, share, dk_sum = step.add(p, _DOUT, dv), dq and dq.start(stage), step.add(ds, _Q, dk)
-            me.turns.hand_on()
-            if helped:
-                helped.announce()
-            dv.set(tiles.finish(dv_sum, still_running=2 if dq else 1))
-            step.release(_DOUT)
-            if dq:
-                dq.stage(tiles.finish(share, still_running=1))
-            dk.set(tiles.finish(dk_sum))
-            step.release(_Q)
-            if dq:
-                dq.send(step.taken)
+            busy = functools.partial(take, step, stage, own, at, near, (dk, dv))
+            if c.idles:
+                cutlass.if_generate(step.taken.flags & IDLE << me.group == 0, busy, functools.partial(sit_out, step))
+            else:
+                busy()
             again(step.taken.flags & CLOSES == 0)
         if dq:
             dq.close(stage)

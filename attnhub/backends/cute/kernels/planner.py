@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from attnhub.backends.cute.kernels.steps import (
     CLOSES,
     DIRTY,
     DONE,
+    IDLE,
     OPENS,
     OWN_DIRTY,
     PARTIAL,
@@ -103,6 +105,7 @@ def _plan_item(item: Item, cut: Cut, send: Callable[[Values], None], work: Work,
         unused = each(lambda state, token: (state == PADDING) & (token < work.own_tokens), rows.state, tokens)
         opening |= select(cute.arch.vote_any_sync(fold(lambda a, b: a | b, unused)), OWN_DIRTY, 0)
     dirty = _dirtiness(item, work, c)
+    hulls = [_hull(rows.start[n : n + 2], rows.stop[n : n + 2]) for n in range(0, lanes.size, 2) if c.idles]
     pending, steps = Var(array([item.slot, nowhere(work), Int32(0), opening | PARTIAL])), Var(Int32(0))
 
     def push(token: Value, head: Value, flags: Value) -> None:
@@ -110,6 +113,8 @@ def _plan_item(item: Item, cut: Cut, send: Callable[[Values], None], work: Work,
             send(pending.get())
         partial = (token < run.full_start) | (token + size > run.full_stop)
         flags |= select(partial, PARTIAL | dirty(token), 0) | select(steps.get() == 0, opening, 0)
+        for group, (start, stop) in enumerate(hulls):
+            flags |= select((token + size <= start) | (token >= stop), IDLE << group, 0)
         if c.shares_dq:
             flags |= cut.flags(token, divide(head - first_head, c.fold)[0])
         pending.set(array([item.slot, token, head, flags]))
@@ -139,14 +144,18 @@ def _plan_item(item: Item, cut: Cut, send: Callable[[Values], None], work: Work,
 
 def _range(cut: Cut, rows: Rows, tokens: Values, work: Work, c: Static) -> TileRange:
     """Queries past the end of storage need no mask, since nothing comes of them."""
-    alive = each(lambda start, stop: start < stop, rows.start, rows.stop)
     real = c.graphs.own_keys or each(lambda token: token < work.own_tokens, tokens)
+    start, stop = cut.narrow(*_hull(rows.start, rows.stop))
+    return TileRange(start, _over(rows.start, real, most), _over(rows.stop, real, least), stop)
 
-    def over(values: Values, counted: Values, pick: Callable[[Value, Value], Value]) -> Value:
-        return over_warp(fold(pick, each(select, counted, values, _FAR if pick is least else 0)), pick)
 
-    start, stop = cut.narrow(over(rows.start, alive, least), over(rows.stop, alive, most))
-    return TileRange(start, over(rows.start, real, most), over(rows.stop, real, least), stop)
+def _hull(starts: Values, stops: Values) -> tuple[Value, Value]:
+    alive = each(operator.lt, starts, stops)
+    return _over(starts, alive, least), _over(stops, alive, most)
+
+
+def _over(values: Values, counted: Values, pick: Callable[[Value, Value], Value]) -> Value:
+    return over_warp(fold(pick, each(select, counted, values, _FAR if pick is least else 0)), pick)
 
 
 def _dirtiness(item: Item, work: Work, c: Static) -> Callable[[Value], Value]:
