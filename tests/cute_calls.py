@@ -104,7 +104,7 @@ CALLS = {
         d=128,
         dtype="bfloat16",
         layout="bhsd",
-        mask=mask("neighborhood", (18, 40), (1, 9)) & CAUSAL,
+        mask=mask("neighborhood", (18, 40), (12, 9)) & CAUSAL,
         score=score("alibi", Array((0.01,), "float32")),
         frozen=True,
     ),

@@ -10,7 +10,7 @@ STRIP = 8  # columns of a grid that a block owns
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    rows: int  # that a block owns: 64 for each consumer warpgroup
+    rows: int  # that a block owns: 64 for each consumer warpgroup, unless they are a crew
     step: int  # the other side's rows in one step
     own_stages: int
     stages: int  # of the other side's
@@ -18,28 +18,25 @@ class Config:
     resident: int = 1  # blocks on one multiprocessor
     producer: int = 40  # that warpgroup's registers
     turns: bool = False  # the groups take turns at the tensor cores
-    serial: bool = False  # a forward softmax runs under no matmul of its own group, which saves registers
+    serial: bool = False  # a softmax runs under no matmul of its own group, which saves registers
     paired: bool = False  # two groups own the same 64 keys, one for dk and one for dv
-    whole: bool = False  # a block owns all of a sequence's keys, so it finds the stats itself and its dq is final
-    helpers: tuple[int, ...] = ()  # the registers of a group that follows a `Chain`'s dq, and of one for the stats
+    whole: bool = (
+        False  # a block owns all the keys that its steps see, so it finds the stats itself and its dq is final
+    )
+    helpers: tuple[
+        int, ...
+    ] = ()  # the registers of a group for a `Chain`'s dq or a crew's dk and dv, and of one for stats
     broad: bool = False  # panels have 64 columns even if that wastes memory: TMA's time goes by rows, not bytes
     jobs: int = 0  # for each resident block, into which the device cuts the forward pass; 0 for none
     crew: int = 0  # groups that take a whole block's steps in turn, with queries as rows. See `whole_rows.py`.
     slide: int = 0  # keys by which the crew's tile moves on with a window
-    force: int = 0
-    skips: bool = False
     strip: int = 0  # columns of a grid that it walks over. See `strips.py`.
 
     def __str__(self) -> str:
         marks = f"x{self.resident}" * (self.resident > 1) + "t" * self.turns + "n" * self.serial + "p" * self.paired
         marks += "w" * self.whole + "".join(f"h{x}" for x in self.helpers) + "b" * self.broad
-        marks += (
-            f"j{self.jobs}" * (self.jobs > 0)
-            + f"g{self.strip}" * (self.strip > 0)
-            + "k" * self.skips
-            + f"f{self.force}" * (self.force > 0)
-        )
-        marks += f"c{self.crew}" * (self.crew > 0) + f"m{self.slide}" * (self.slide > 0)
+        counts = {"j": self.jobs, "g": self.strip, "c": self.crew, "m": self.slide}
+        marks += "".join(f"{letter}{count}" for letter, count in counts.items() if count)
         return f"{self.rows}x{self.step}s{self.own_stages}{self.stages}r{self.producer}{marks}"
 
     @property

@@ -91,7 +91,7 @@ _WIDE_WHOLE = [_C(128, 64, 1, 3, producer=24, whole=True)]
 _H = functools.partial(Config, 128, producer=24)
 _CHAINS = (
     [_H(64, 2, stages, helpers=(88,)) for stages in (4, 3, 2)],
-    [_H(64, 2, 4, helpers=(64, 72)), _H(64, 2, 3, helpers=(64, 56), skips=True)],
+    [_H(64, 2, stages, helpers=(64, 56)) for stages in (4, 3, 2)],
 )
 # These take their steps from the strip.
 _STRIP_FORWARD = (

@@ -108,7 +108,7 @@ class Static:
         """A group sits out the steps that lie outside all of its keys' ranges."""
         config, graphs = self.config, self.graphs
         apart = config.rows > 64 and (config.chained or self.makes == ("dk", "dv"))
-        return apart and (graphs.packed or graphs.start is not expr.ZERO) and config.force != 3
+        return apart and (graphs.packed or graphs.start is not expr.ZERO)
 
     @property
     def shares_dq(self) -> bool:
@@ -182,11 +182,6 @@ class Static:
     def own_sizes(self) -> list[int]:
         staged = () if self.direct else self.results
         return [max(x.size for x in (tile, *staged[n : n + 1])) for n, tile in enumerate(self.own)]
-
-    @property
-    def aside_bytes(self) -> int:
-        """dk leaves through a place of its own where the helper may still be reading k."""
-        return self.results[0].size * (self.config.chained and not self.direct and not self.config.skips)
 
     @property
     def stats_bytes(self) -> int:
@@ -276,14 +271,11 @@ class Static:
         staged = config.own_stages * (sum(self.own_sizes) + 48) + config.stages * (step + 64)
         staged += self.converted_stages * sum(tile.size + 64 for tile in self.converted if tile)
         staged += self.exchanged_stages * (self.exchanged_bytes + 24)
-        return staged + self.aside_bytes + self.dq_strips * self.dq_bytes + 528
+        return staged + self.dq_strips * self.dq_bytes + 528
 
     def _tiles(self, rows: int, widths: tuple[int, ...], *, own: bool) -> tuple[Tile, ...]:
         queries, across = own != self.graphs.own_keys, min(self.config.strip, STRIP) if own else self.config.strip
         halved = self.fp8 or (self.widens and not queries)
-        panel = (
-            64
-            if self.config.broad or (self.config.force == 2 and not own)
-            else panel_for(self.d >> halved, self.d_v >> halved)
-        )
+        broad = self.config.broad and not (own and self.config.chained)  # A chain has no room, and loads those once.
+        panel = 64 if broad else panel_for(self.d >> halved, self.d_v >> halved)
         return tuple(Tile(rows, width >> halved, panel, self.fold if queries else 1, across) for width in widths)

@@ -169,7 +169,7 @@ def _both(
             again(step.taken.flags & CLOSES == 0)
         if dq:
             dq.close(stage)
-        if helped and c.config.skips:
+        if helped and not c.direct:
             helped.close()
         me.deliver(stage, own.item, {0: (dk.get(), factors.scale), 1: (dv.get(), factors.kept)})
     if dq:

@@ -45,9 +45,7 @@ def list_steps(
         token = cursor.get()
         first, some, every = look(token, GRANULE, 0)
         found = first + GRANULE * hw.first_bit(some)
-        if (
-            graphs.other_terms and not graphs.packed and not c.config.force
-        ):  # A packed token's sequence would take a search.
+        if graphs.other_terms and not graphs.packed:  # A packed token's sequence would take a search.
             near, all_near = look_closely(token)
             left = hw.bits(0, least(first + GRANULE, stop) - token)
             every |= select(all_near & left == left, 1, 0)

@@ -86,14 +86,13 @@ class Shared:
             (config.stages, c.walked[0].size + c.bias.size),
             (config.stages, c.walked[1].size),
         ]
-        sizes += [(1, c.aside_bytes), (c.exchanged_stages, c.exchanged_bytes)]
+        sizes += [(c.exchanged_stages, c.exchanged_bytes)]
         sizes += [(c.converted_stages, tile.size if tile else 0) for tile in c.converted]
-        own, first, second, aside, exchanged, *converted = [(*x, self._take(x[0] * x[1])) for x in sizes]
+        own, first, second, exchanged, *converted = [(*x, self._take(x[0] * x[1])) for x in sizes]
         self.dq, self.stats = self._take(c.dq_strips * c.dq_bytes), self._take(config.stages * c.stats_room)
         self._arrivals: list[tuple[Value, int]] = []
         readers = warps + 4 * bool(config.helpers)
         self.own = self._ring(*own, 16, (1, readers if c.direct else 1, readers))
-        self.aside = self._ring(*aside, 0, (1, 1) * config.chained)
         converters, (k, v) = 1 if c.widens else CONVERTERS, c.converted
         self.walked = [
             self._ring(*first, 16, (1, converters if k else readers, 4)),

@@ -66,7 +66,7 @@ class Consumer:
         self.warp = warp & 3 if c.config.paired or c.config.crew else warp  # owns 16 rows
         self._maps, self._work, self._c = maps, work, c
         self.own, self.first, self.second = map(Cursor, (shared.own, *shared.multiplied))
-        self.turns, self._aside = Turns(self.group, c), Cursor(shared.aside, writes=True)
+        self.turns = Turns(self.group, c)
 
     def owned(self, item: Item, rows: Rows | None = None) -> Owned:
         c = self._c.by_queries or self._c
@@ -93,9 +93,7 @@ class Consumer:
 
         They go through the item's own stage, in which a warp overwrites only the rows that it alone has read.
         """
-        c, addresses = self._c, transfers.result_addresses(self.shared, stage, self._c)
-        if c.aside_bytes:
-            self._aside.take()
+        c, addresses = self._c, transfers.own_addresses(stage, self._c)
         for n, (values, factor) in results.items():
             if c.direct:
                 self._store(self._maps.results[n], item, values, factor)

@@ -23,6 +23,7 @@ from attnhub.backends.cute.static import Static
 _SLACK = 5.0  # by which a row's max may outgrow its level before the sums are rescaled
 _LARGEST = {"float16": 2.0**13, "bfloat16": 2.0**40}  # that a thread's weights of one step may add up to
 _SMALL = 1024.0  # A natural level within so much of 0 is rounded to base 2 without harm.
+_LACKING, _GROWN = 1, 2  # why a warp is wary of its levels
 
 
 def level_of(s: Value, to_log2: Value, natural: bool) -> Value:
@@ -68,7 +69,7 @@ class Softmax:
     """
 
     def __init__(self, c: Static) -> None:
-        self._c, self._natural, self._wary = c, c.natural, Var(Int32(1))
+        self._c, self._natural, self._wary = c, c.natural, Var(Int32(_LACKING))
         self._level, self._peak, self._shift, self._sum = (
             Var(array([Float32(x)] * 2, 2, 1)) for x in (-math.inf, -math.inf, 0.0, 0.0)
         )
@@ -90,19 +91,22 @@ class Softmax:
             p = weights(scores(), LOG2_E if self._natural else to_log2, level, False)
             looks.set(_any(each(lambda x: x > _LARGEST[self._c.dtype], take(mask.zeroed(p) if masked else p))))
 
-        if self._c.dtype == "bfloat16" and not self._natural and not self._c.config.force:
-            with when(self._wary.get() == 1):
+        if self._c.dtype == "bfloat16" and not self._natural:
+            with when(self._wary.get() == _LACKING):
                 level, sampled = self._level.get(), self._highest(mask.sample(scores()), to_log2)
                 self._set(each(lambda x, y: select(x == -math.inf, y, x), level, sampled))
                 lacking = each(self._unfit, self._level.get())
                 self._wary.set(_any(lacking))
                 looks.set(_any(each(operator.and_, lacking, mask.may_see())))
-        if self._natural:  # A third copy of a score function would take long to compile.
+        if self._c.always_masked:
+            with when(looks.get() == 0):
+                attempt(True)
+        elif self._natural:  # A third copy of a score function would take long to compile.
             looks.set(select(mask.masked, 1, looks.get()))
-        with when(looks.get() == 0):
-            if self._natural or self._c.always_masked:
-                attempt(not self._natural)
-            else:
+            with when(looks.get() == 0):
+                attempt(False)
+        else:
+            with when(looks.get() == 0):
                 cutlass.if_generate(mask.masked, lambda: attempt(True), lambda: attempt(False))
         with when(looks.get() != 0):
             s = mask.hidden(scores())
@@ -111,7 +115,7 @@ class Softmax:
             rescale.set(self._move_to(each(select, grows, new, old)))
             take(weights(s, to_log2, self._shift.get(), self._natural))
             grew.set(_any(each(lambda x, level: x & (level != -math.inf), grows, old)))
-            self._wary.set(select(grew.get() != 0, 2, Int32(_any(each(self._unfit, self._level.get())))))
+            self._wary.set(select(grew.get() != 0, _GROWN, Int32(_any(each(self._unfit, self._level.get())))))
         self._sum.set(each(hw.fma, self._sum.get(), rescale.get(), sums.get()))
         return rescale.get(), grew.get() != 0
 
@@ -149,7 +153,7 @@ class Softmax:
         self._level.set(-math.inf)
         self._peak.set(-math.inf)
         self._sum.set(0.0)
-        self._wary.set(1)
+        self._wary.set(_LACKING)
         return each(lambda x, y: select(x == 0.0, 0.0, y * hw.approximate("rcp", x)), total, share), lse
 
     def _move_to(self, level: Values) -> Values:

@@ -23,11 +23,6 @@ def own_addresses(stage: Stage, c: Static) -> list[Value]:
     return [stage.data + offset for offset in accumulate(c.own_sizes[:-1], initial=0)]
 
 
-def result_addresses(shared: Shared, stage: Stage, c: Static) -> list[Value]:
-    first, *rest = own_addresses(stage, c)
-    return [shared.aside.data if c.aside_bytes else first, *rest]
-
-
 def stats_address(shared: Shared, stage: Stage, c: Static) -> Value:
     """They arrive with the first walked tile: all the levels, then all the deltas."""
     return shared.stats + stage.n * c.stats_room
@@ -118,15 +113,11 @@ def store(shared: Shared, maps: Maps, work: Work, c: Static) -> None:
         with when(item.split >= 0):
             hw.wait(stage.ready, phase)
             with when(item.split == 0), when(hw.elected()):
-                for tile, address, descriptor in zip(
-                    c.results, result_addresses(shared, stage, c), maps.results, strict=False
-                ):
+                for tile, address, descriptor in zip(c.results, own_addresses(stage, c), maps.results, strict=False):
                     copy_out(tile, address, descriptor, item, work.strips, c)
                 hw.commit_copies()
                 hw.wait_until_copied_out()
             hw.arrive(stage.empty)
-            if c.aside_bytes:
-                hw.arrive(Stage(shared.aside, 0).empty)
         again(item.split >= 0)
 
 

@@ -112,15 +112,11 @@ class _Outbox:
     def finish(self, running: Values, scale: Value, dq: Value, step: Step) -> None:
         """ds is announced only now, so that it also says that the step has done with k."""
         c, warp = self._c, self._me.warp
-        if c.config.force:
-            hw.publish()
-            hw.arrive(self._ds.full)
         hw.wait(self._p.empty, self._phase.get())
         self._phase.set(self._phase.get() ^ 1)
         staged = self._p.data + warp * c.dq_strip.size
         stage_dq(staged, tiles.finish(running), scale, c)
-        if not c.config.force:
-            hw.arrive(self._ds.full)
+        hw.arrive(self._ds.full)
         with when(step.has(COUNTS)):
             send_dq(staged, dq, step, warp, c)
 
