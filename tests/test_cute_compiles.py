@@ -11,6 +11,7 @@ pytest.importorskip("cutlass")
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import triton
 from cute_calls import CALLS
 from cutlass.cutlass_dsl import CuTeDSL
@@ -20,10 +21,11 @@ from attnhub import Spec, masks
 from attnhub.backends.cute import Cute, configs, launcher
 from attnhub.backends.cute.kernels.graph import kind_of
 from attnhub.backends.cute.schedule import static_for
+from attnhub.backends.cute.strips import in_strips
 from attnhub.dispatch import store
 from attnhub.frameworks.cute import compiler
 from attnhub.frameworks.cute.outline import outline
-from attnhub.plugin import FP8, ArrayInfo, Device, reasons_against
+from attnhub.plugin import FP8, ArrayInfo, Device, Host, reasons_against
 from attnhub.spec.check import Context, check, for_backward
 from attnhub_conformance.drivers import load_driver
 from attnhub_conformance.drivers.base import Form
@@ -33,9 +35,10 @@ H100 = Device("cuda", "NVIDIA H100 80GB HBM3", "sm90", 132)
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
 
-def problem(d=64, d_v=None, b=64, s=2048, device=H100, dtype="bfloat16"):
-    q, v = (ArrayInfo.contiguous((b, s, 8, size), dtype) for size in (d, d_v or d))
-    return check(Spec(mask=masks.causal()), q, q, v, [], Context("torch", device, lse=True))
+def problem(d=64, d_v=None, b=64, s=2048, device=H100, dtype="bfloat16", mask=None, hk=8):
+    shapes = (8, d), (hk, d), (hk, d_v or d)
+    q, k, v = (ArrayInfo.contiguous((b, s, *shape), dtype) for shape in shapes)
+    return check(Spec(mask=masks.causal() if mask is None else mask), q, k, v, [], Context("torch", device, lse=True))
 
 
 def programs(forward):
@@ -47,8 +50,17 @@ def programs(forward):
 
 @pytest.mark.parametrize(
     "call",
-    [{"d": 32, "s": 49}, {"s": 200}, {"d": 128}, {"d": 192, "d_v": 128}, {"d": 256}, {"d": 128, "dtype": FP8}],
-    ids=str,
+    [
+        {"d": 32, "s": 49},
+        {"s": 200},
+        {"d": 128},
+        {"d": 192, "d_v": 128},
+        {"d": 256},
+        {"d": 128, "dtype": FP8},
+        {"hk": 1, "mask": masks.sliding_window(128)},
+        {"mask": masks.neighborhood((32, 64), 6)},
+    ],
+    ids=lambda call: " ".join(f"{name}={value}" for name, value in call.items()),
 )
 def test_no_candidate_waits_for_each_matmul(call, tmp_path):
     """ptxas does that, with no more than a remark, when it runs short of registers."""
@@ -67,6 +79,29 @@ def test_every_pair_of_head_sizes_fits_shared_memory():
             for config, program in programs(problem(d, d_v, s=60)):
                 used = max((x.kernel.shared + 1024) * x.kernel.resident for x in program.launches)
                 assert used <= 228 * 1024, (d, d_v, config)
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_delta_comes_from_the_weights_only_if_out_and_lse_are_the_calls_own(own):
+    backward = for_backward(problem(s=197), dlse=False, own_residuals=own)
+    assert any(x.config.dkv.crew for x in configs.candidates(backward)) == own
+
+
+@pytest.mark.parametrize("makes", [("out",), ("dk", "dv")])
+def test_strips_see_the_rows_that_the_grid_does_and_keep_the_rest_of_the_mask(makes):
+    height, width, radius = 9, 21, 2
+    p = problem(b=2, s=height * width, mask=masks.neighborhood((height, width), (radius, 4)) & masks.causal())
+    config = next(x.config for x in configs.candidates(p) if x.config.strip)
+    cut = in_strips(p, makes, config)
+    assert cut.b == 2 * 3
+    for slot in range(cut.b):
+        tokens = np.arange(cut.sq, dtype=np.int32)[:, None], np.arange(cut.sk, dtype=np.int32)
+        (seen,) = Host(cut, ().__getitem__, slot)([cut.mask], dict(zip("ij", tokens, strict=True)))
+        (y, x), (key_y, key_x) = (
+            (each // across, slot % 3 * 8 + each % across - (across - 8) // 2)
+            for each, across in zip(tokens, (cut.sq // height, cut.sk // height), strict=True)
+        )
+        np.testing.assert_array_equal(seen, (abs(y - key_y) <= radius) & (key_y * width + key_x <= y * width + x))
 
 
 def test_lengths_and_batch_sizes_are_not_compiled_in():
@@ -103,6 +138,9 @@ def on_an_h100(monkeypatch):
         "short_sequences",
         "bias_in_tiles",
         "fp8_cache",
+        "image",
+        "short_window",
+        "learned_bias",
     ],
 )
 def test_calls_lower_from_jax(name, on_an_h100):
