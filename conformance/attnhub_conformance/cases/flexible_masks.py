@@ -80,6 +80,7 @@ _CUSTOM = (
             for sq, sk, group in ((20, 70, 2), (150, 600, 2), (150, 600, 3))
             for starts in [tuple(sk * (7 * n % 12) // 11 for n in range(4 * group))]
         ),
+        full_only=True,
     ),
 )
 
