@@ -20,12 +20,8 @@ class Config:
     turns: bool = False  # the groups take turns at the tensor cores
     serial: bool = False  # a softmax runs under no matmul of its own group, which saves registers
     paired: bool = False  # two groups own the same 64 keys, one for dk and one for dv
-    whole: bool = (
-        False  # a block owns all the keys that its steps see, so it finds the stats itself and its dq is final
-    )
-    helpers: tuple[
-        int, ...
-    ] = ()  # the registers of a group for a `Chain`'s dq or a crew's dk and dv, and of one for stats
+    whole: bool = False  # a block owns all the keys that its steps see: it finds the stats, and its dq is final
+    helpers: tuple[int, ...] = ()  # groups' registers: for a `Chain`'s dq or a crew's dk and dv, and for the stats
     broad: bool = False  # panels have 64 columns even if that wastes memory: TMA's time goes by rows, not bytes
     jobs: int = 0  # for each resident block, into which the device cuts the forward pass; 0 for none
     crew: int = 0  # groups that take a whole block's steps in turn, with queries as rows. See `whole_rows.py`.
