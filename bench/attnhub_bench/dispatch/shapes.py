@@ -100,8 +100,6 @@ def _workloads() -> list[Family]:
 
 def _draw(model: Case, count: int, rng: random.Random) -> Family:
     """A Latin hypercube over length and amount of work, so that few shapes leave no large gap."""
-    if model.mask == "neighborhood":
-        return [_on_a_grid(model, amount, rng) for amount in _strata(count, rng)]
     if _has_one_length(model):
         return [_smaller_batch(model, amount) for amount in _strata(min(count, 3), rng)]
     lengths, amounts = (_strata(count, rng) for _ in range(2))
@@ -110,15 +108,8 @@ def _draw(model: Case, count: int, rng: random.Random) -> Family:
 
 
 def _has_one_length(model: Case) -> bool:
-    """Its blocks or window are sized for the workload's length, so only its batch and heads are drawn."""
-    return model.mask in ("selected", "dilated")
-
-
-def _on_a_grid(model: Case, amount: float, rng: random.Random) -> Case:
-    """The radius picks the kernels too."""
-    height, width = (model_length(14, 128, rng.random(), rng) for _ in range(2))
-    tokens = height * width
-    return replace(_smaller_batch(model, amount), sq=tokens, sk=tokens, width=width, radius=rng.randint(1, 8))
+    """Its grid, blocks or window are sized for the workload's length, so only its batch and heads are drawn."""
+    return model.mask in ("neighborhood", "selected", "dilated")
 
 
 def _smaller_batch(model: Case, amount: float) -> Case:
