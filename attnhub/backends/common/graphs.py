@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from attnhub.plugin import (
@@ -37,16 +38,27 @@ def row_order_cost(p: Problem) -> float:
     return 6 if p.most_keys is not None or periodic or reads_each_entry(rest) else 1
 
 
+def without(mask: Expr, conditions: Container[Expr]) -> Expr:
+    return functools.reduce(operator.and_, (x for x in expr.conjuncts(mask) if x not in conditions), expr.TRUE)
+
+
+def parts_of(p: Problem, b: Expr) -> tuple[dict[Expr, Expr], Expr]:
+    """For slots that are parts of the sequence `b`: what b and the lengths become, and whether it is faulty."""
+    _, q_len, _, kv_len, faulty, _ = expr.rewrite(p.sequences, lambda part, _: b if part is expr.b else None)
+    return {expr.b: b, expr.q_len: q_len, expr.kv_len: kv_len}, faulty
+
+
 def rewritten(p: Problem, changes: Mapping[Expr, Expr], **fields: Any) -> Problem:
     """With these nodes replaced in the mask, the score, dropout and the scales, and with other fields."""
 
     def new(graph: Expr) -> Expr:
         return expr.rewrite([graph], lambda part, _: changes.get(part))[0]
 
-    changed: dict[str, Any] = {
-        "mask": None if p.mask is None else new(p.mask),
-        "score": None if p.score is None else new(p.score),
-        "dropout": p.dropout and p.dropout._replace(keep=new(p.dropout.keep)),
-        "scales": p.scales and Scaling(*map(new, p.scales)),
-    }
-    return dataclasses.replace(p, **changed | fields)
+    return dataclasses.replace(
+        p,
+        mask=None if p.mask is None else new(p.mask),
+        score=None if p.score is None else new(p.score),
+        dropout=p.dropout and p.dropout._replace(keep=new(p.dropout.keep)),
+        scales=p.scales and Scaling(*map(new, p.scales)),
+        **fields,
+    )

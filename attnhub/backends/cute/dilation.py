@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import operator
 
-from attnhub.backends.common.graphs import remainder_tests, rewritten
+from attnhub.backends.common.graphs import parts_of, remainder_tests, rewritten, without
 from attnhub.plugin import Problem, Sequences, expr
 
 
@@ -16,7 +14,7 @@ def by_remainder(p: Problem) -> Problem:
     for test, first, second in remainder_tests(p.mask) if plain else ():
         n = first.args[1].value if first.args[1] is second.args[1] and first.args[1].op == "const" else 0
         if n.bit_count() == 1 and 1 < n <= p.sq // 32 and p.sq % n == p.sk % n == 0 and p.mask is not None:
-            others = functools.reduce(operator.and_, (x for x in expr.conjuncts(p.mask) if x is not test), expr.TRUE)
+            others = without(p.mask, [test])
             return _parted(dataclasses.replace(p, mask=None if others is expr.TRUE else others), n)
     return p
 
@@ -27,9 +25,8 @@ def period_of(p: Problem) -> int:
 
 
 def _parted(p: Problem, n: int) -> Problem:
-    b, remainder = expr.b // n, expr.b % n
-    _, q_len, _, kv_len, faulty, _ = expr.rewrite(p.sequences, lambda part, _: b if part is expr.b else None)
-    whole = {expr.b: b, expr.q_len: q_len, expr.kv_len: kv_len} | {x: x * n + remainder for x in (expr.i, expr.j)}
-    q_len, kv_len = ((length - remainder + (n - 1)) // n for length in (q_len, kv_len))
+    (whole, faulty), remainder = parts_of(p, expr.b // n), expr.b % n
+    whole |= {x: x * n + remainder for x in (expr.i, expr.j)}
+    q_len, kv_len = ((whole[length] - remainder + (n - 1)) // n for length in (expr.q_len, expr.kv_len))
     sequences = Sequences(expr.ZERO, q_len, expr.ZERO, kv_len, faulty)
     return rewritten(p, whole, b=p.b * n, sq=p.sq // n, sk=p.sk // n, sequences=sequences)

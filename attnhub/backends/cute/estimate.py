@@ -15,12 +15,12 @@ from attnhub.plugin import Problem, typical
 
 def microseconds(p: Problem, config: Config | BackwardConfig) -> float:
     kernels = [(("out",), config)] if isinstance(config, Config) else config.kernels
-    return 3 + sum(_kernel_time(p, static_for(p, *kernel)) for kernel in kernels)
+    return 3 + sum(_kernel_time(in_strips(p, *kernel), *kernel) for kernel in kernels)
 
 
-def _kernel_time(p: Problem, c: Static) -> float:
-    p = in_strips(p, c.makes, c.config)
-    found, config = schedule(p, c), c.config
+def _kernel_time(p: Problem, makes: tuple[str, ...], config: Config) -> float:
+    c = static_for(p, makes, config)
+    found = schedule(p, c)
     step = config.rows * config.step * _entry_time(p, c) * (1.2 if config.strip else 1) + 0.1 / config.resident
     item = ((1.2 if c.forward else 2) + 2 * (config.own_stages == 1)) * found.links
     if config.crew:

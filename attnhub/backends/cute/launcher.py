@@ -35,15 +35,15 @@ def backward_program(p: Problem, config: BackwardConfig) -> Program:
     out, lse, dout, dlse = x.contiguous(p.out.shape, p.dtype), x.per_row(), x.given(p.dout), x.per_row()
     dq, dk, dv = (x.contiguous(info.shape, p.dtype) for info in (p.q, p.k, p.v))
     *others, keys = walkers = [Walker(x, *kernel) for kernel in config.kernels]
-    c = keys.static
-    slots, tokens = keys.work.order.slots, walkers[0].problem.sq
+    c, order = keys.static, keys.work.order
+    slots, tokens = order.slots, walkers[0].problem.sq
     planes = Planes(p.hq // c.fold, ceil(tokens * c.fold, ROW_BLOCK) * ROW_BLOCK, tokens, keys.work.strips)
     count, stored = slots * planes.folds, not c.config.whole or p.slots.sinks is not None
     stats = Buffer((slots, planes.folds, 2, planes.rows), "float32") if stored else None
     given = Residuals(out.tokens, dout.tokens, lse, dlse if "lse_gradient" in p.features else None, stats)
 
     in_parts = c.direct == "float32"
-    parts = [x.contiguous(total.buffer.shape, p.dtype, keys.splits) if in_parts else total for total in (dk, dv)]
+    parts = [x.contiguous(total.buffer.shape, p.dtype, order.splits) if in_parts else total for total in (dk, dv)]
     maps = keys.maps([x.k, x.v], [x.q, dout], parts)
     if c.config.crew:
         maps = maps._replace(stats=(given.lse, given.dlse))

@@ -83,7 +83,7 @@ _static = functools.lru_cache(maxsize=1024)(Static)
 
 
 def schedule(p: Problem, c: Static) -> Schedule:
-    p = in_strips(p, c.makes, c.config)
+    """For a problem that `in_strips` has given."""
     (q_len, kv_len), config, own_keys = p.typical_lengths, c.config, c.graphs.own_keys
     own, other, stored = (kv_len, q_len * p.group, p.sk) if own_keys else (q_len, kv_len, p.sq)
     tile = c.own[0].tokens

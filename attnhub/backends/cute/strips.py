@@ -7,10 +7,9 @@ on each side, `Config.strip` columns in all. The mask then only says which rows 
 
 from __future__ import annotations
 
-import functools
-import operator
+import dataclasses
 
-from attnhub.backends.common.graphs import rewritten
+from attnhub.backends.common.graphs import parts_of, rewritten, without
 from attnhub.backends.cute.arguments import Strips
 from attnhub.backends.cute.blocks import STRIP, Config
 from attnhub.backends.cute.dilation import period_of
@@ -37,18 +36,12 @@ def in_strips(p: Problem, makes: tuple[str, ...], config: Config) -> Problem:
     count, width, radius, rows = (expr.node("number", "int", len(p.numbers) + n) for n in range(len(numbers)))
 
     count = expr.maximum(count, 1)
-    b = expr.b // count
-    _, q_len, _, kv_len, faulty, _ = expr.rewrite(p.sequences, lambda part, _: b if part is expr.b else None)
-    whole = {expr.b: b, expr.q_len: q_len, expr.kv_len: kv_len}
+    whole, faulty = parts_of(p, expr.b // count)
     for x, across in ((expr.i, across_q), (expr.j, across_k)):
         whole[x] = x // across * width + expr.b % count * STRIP + x % across - (across - STRIP) // 2
-    others = (x for x in expr.conjuncts(p.mask) if x not in expr.conjuncts(p.grid.near))
-    (rest,) = expr.rewrite([functools.reduce(operator.and_, others, expr.TRUE)], lambda part, _: whole.get(part))
-    y, key_y = expr.i // across_q, expr.j // across_k
-    return rewritten(
-        p,
+    cut = rewritten(
+        dataclasses.replace(p, mask=without(p.mask, expr.conjuncts(p.grid.near))),
         whole,
-        mask=(key_y >= y - radius) & (key_y <= y + radius) & rest,
         b=p.b * strips.count,
         sq=height * across_q,
         sk=height * across_k,
@@ -57,3 +50,6 @@ def in_strips(p: Problem, makes: tuple[str, ...], config: Config) -> Problem:
         grid=None,
         most_keys=None,
     )
+    assert cut.mask is not None
+    y, key_y = expr.i // across_q, expr.j // across_k
+    return dataclasses.replace(cut, mask=(key_y >= y - radius) & (key_y <= y + radius) & cut.mask)

@@ -24,9 +24,9 @@ class Walker:
     def __init__(self, x: Operands, makes: tuple[str, ...], config: Config) -> None:
         self.problem = p = in_strips(x.problem, makes, config)
         found = schedule(p, static_for(p, makes, config))
-        self._x, self.splits = x, 1 if config.jobs else found.splits
-        self.static = c = static_for(p, makes, config, split=self.splits > 1)
-        graphs, order = c.graphs, _order(p, c, self.splits, found.together)
+        self._x, splits = x, 1 if config.jobs else found.splits
+        self.static = c = static_for(p, makes, config, split=splits > 1)
+        graphs, order = c.graphs, _order(p, c, splits, found.together)
         own, other = (p.sk, p.sq) if graphs.own_keys else (p.sq, p.sk)
 
         reads, groups = graphs.extremes_read, ceil(other, SURVEYED)

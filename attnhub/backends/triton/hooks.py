@@ -11,6 +11,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from attnhub.backends.common.graphs import without
 from attnhub.backends.triton import codegen
 from attnhub.backends.triton.codegen import Body
 from attnhub.backends.triton.grids import GridTiling
@@ -96,7 +97,7 @@ class Hooks:
             return ranges
         start, stop = self._blockings[self._other].hull(ranges.start, ranges.stop)
         implied = expr.conjuncts(grid.implied)
-        rest = _all([part for part in expr.conjuncts(mask) if part not in implied])
+        rest = without(mask, implied)
         return Ranges(start, expr.where(self._valid(self._own), stop, 0), rest)
 
     def _valid(self, side: str, length: Expr | None = None) -> Expr:

@@ -124,9 +124,8 @@ def _consume(me: Consumer, lse: Tokens | None, factors: Factors, work: Work, c: 
 
         if not serial:
             added(v, out, 0)
-            # A factor of 1 that ptxas cannot see makes the copy. Else both would share registers, and it would wait
-            # for every matmul.
-            p.set(times(next_p.get(), (step.flags >> 31) + 1))
+            # Without this copy both would share registers, and ptxas would wait for every matmul.
+            p.set(times(next_p.get(), tiles.unseen_one(step.flags)))
             deliver(*last)
         total.move_on(delivers())
         before.set(step.flags)

@@ -42,8 +42,8 @@ def sum_for_keys(shared: Shared, maps: Maps, factors: Factors, work: Work, c: St
                         _store(maps.results[n], item, 16 * strip, done, c.results[n].width, work, c)
                     else:
                         tiles.write_columns(c.results[n], addresses[n], strip, tiles.packed(done, c.dtype))
-                if c.config.slide:  # Without a factor of 1 that it cannot see, ptxas would keep two sets of sums.
-                    kept = times(values[:, done.shape[1] :], Float32((item.head >> 31) + 1))
+                if c.config.slide:  # Without the factor, ptxas would keep two sets of sums.
+                    kept = times(values[:, done.shape[1] :], Float32(tiles.unseen_one(item.head)))
                     total.set(np.concatenate([kept, tiles.zeros(c.config.slide)], axis=1))
         if not c.direct:
             hw.publish()

@@ -103,7 +103,7 @@ class Entries:
         return self._filled(p, 0.0)
 
     def sample(self, s: Values) -> Values:
-        """A few of the hidden scores."""
+        """A few of the scores, with -inf for those that the mask hides."""
         places = range(0, s.shape[1], 4 if s.shape[1] < 32 else 8)
         seen = each(lambda n, *words: words[n // 32] >> n % 32 & 1 != 0, array(places), *self._words.T[:, :, None])
         return each(select, seen, s[:, places], -math.inf)

@@ -81,6 +81,11 @@ def settle(x: Values, never_negative: Value) -> None:
         spill(never_negative, x)
 
 
+def unseen_one(never_negative: Value) -> Value:
+    """A factor of 1 that ptxas cannot see, so that a product with it is a value of its own."""
+    return (never_negative >> 31) + 1
+
+
 def spill(address: Value, x: Values) -> None:
     """To memory, four registers at a time, where each lane's address is 16 bytes after the last's."""
     for n, four in enumerate(array(_flat(x), -1, 4)):

@@ -63,8 +63,8 @@ def whole_rows(
         dp = entries.drop(times(tiles.finish(dp), factors.kept))
         shares = _dots(_unpacked(pairs, c) if c.config.serial else p, dp)
         minus_delta = found.minus_deltas_from(dlse, shares)
-        if c.config.serial:  # A factor of 1 that ptxas cannot see keeps it from holding on to them unpacked.
-            p = _unpacked(times(pairs, (step.flags >> 31) + 1), c)
+        if c.config.serial:  # Without the factor, ptxas would hold on to them unpacked.
+            p = _unpacked(times(pairs, tiles.unseen_one(step.flags)), c)
         ds = tiles.packed(times(times(p, slope), each(operator.add, dp, minus_delta)), c.dtype)
         outbox.write_ds(ds)
         summed = tiles.matmul(ds, tiles.over_rows(c.own[0], stages[0].data), c.d, c.dtype)
