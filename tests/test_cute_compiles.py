@@ -20,6 +20,7 @@ import attnhub
 from attnhub import Spec, masks
 from attnhub.backends.cute import Cute, configs, launcher
 from attnhub.backends.cute.kernels.graph import kind_of
+from attnhub.backends.cute.kernels.steps import NUMBER
 from attnhub.backends.cute.schedule import static_for
 from attnhub.backends.cute.strips import in_strips
 from attnhub.dispatch import store
@@ -85,6 +86,15 @@ def test_every_pair_of_head_sizes_fits_shared_memory():
 def test_delta_comes_from_the_weights_only_if_out_and_lse_are_the_calls_own(own):
     backward = for_backward(problem(s=197), dlse=False, own_residuals=own)
     assert any(x.config.dkv.crew for x in configs.candidates(backward)) == own
+
+
+@pytest.mark.parametrize(("sq", "offered"), [(2**19 - 64, True), (2**19 + 64, False)])
+def test_a_chains_steps_can_be_numbered_in_their_flags(sq, offered):
+    q, k = (ArrayInfo.contiguous((132, *shape, 8), "bfloat16") for shape in ((sq, 16), (100, 1)))
+    backward = for_backward(check(Spec(), q, k, k, [], Context("torch", H100, lse=True)), dlse=False)
+    chains = [x.config.dkv for x in configs.candidates(backward) if x.config.dkv.chained]
+    assert bool(chains) == offered
+    assert all((sq * 16 // chain.step - 1) << NUMBER < 2**31 for chain in chains)
 
 
 @pytest.mark.parametrize("makes", [("out",), ("dk", "dv")])

@@ -20,6 +20,7 @@ from attnhub.plugin import FP8, Candidate, Problem
 
 SHARED_BYTES = 228 * 1024  # of a multiprocessor. The driver takes 1 KB for each block.
 _MOST_CHAINED_ROWS = 512  # With 1024, the blocks' unfinished dq no longer stays in L2.
+_MOST_NUMBERED_ROWS = 64 << 17  # A step's flags have 17 bits for its place in a chain. See `steps.NUMBER`.
 
 _C = Config
 _N = functools.partial(Config, serial=True)
@@ -149,7 +150,8 @@ def _backward(p: Problem, broad: bool) -> list[BackwardConfig]:
         alone += _CHAINS[1:] if shared and p.sq == p.sk and p.sq * p.group <= 96 * p.b else ()
     else:
         alone += [_WHOLE] * (p.sk <= 64) + [_WIDE_WHOLE] * (p.sk <= 128 and max(p.d, p.d_v) > 64)
-        alone += _CHAINS if p.sk <= 128 or p.sq * p.group <= _MOST_CHAINED_ROWS else ()
+        numbered = (p.sq + 63) * p.group <= _MOST_NUMBERED_ROWS
+        alone += _CHAINS if (p.sk <= 128 and numbered) or p.sq * p.group <= _MOST_CHAINED_ROWS else ()
         alone += [_crews(p)] * p.own_residuals
     return found + [BackwardConfig(None, x) for ladder in alone if (x := first(("dq", "dk", "dv"), ladder))]
 
