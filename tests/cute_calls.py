@@ -67,6 +67,15 @@ CALLS = {
     "documents": Call(
         1300, 1300, group=3, mask=CAUSAL & mask("segments", runs([(2**32, 37), (0, 1100), (2**32, 163)], dtype="int64"))
     ),
+    "documents_both_ways": Call(
+        2300,
+        2300,
+        b=2,
+        group=4,
+        d=32,
+        dtype="bfloat16",
+        mask=mask("segments", runs([(5, 1250), (6, 301), (5, 749)], [(-(2**31), 200), (2**31 - 1, 7), (0, 2093)])),
+    ),
     "mask_by_head": Call(
         400, 400, group=4, d=96, mask=mask("custom", "window_per_head", Array((3, 200, 40, 0), rows=1))
     ),
@@ -80,6 +89,15 @@ CALLS = {
     ),
     "rising_scores": Call(
         130, 900, group=2, d=128, score=score("alibi", Array((-0.4, -1.5), "float32")), align="end", frozen=True
+    ),
+    "slopes_from_flat_to_steep": Call(
+        700,
+        700,
+        hk=5,
+        softcap=20.0,
+        score=score("alibi", Array((0.0, 0.004, 0.7, 40.0, 3e4), "float32")),
+        values=SHARP,
+        frozen=True,
     ),
     "every_hook": Call(
         140,

@@ -3,6 +3,7 @@
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import pytest
 import torch
 from cute_calls import CALLS
@@ -18,7 +19,8 @@ if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0)
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_every_candidate_matches_the_oracle(name, monkeypatch):
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_every_candidate_matches_the_oracle(framework, name, monkeypatch):
     offered, counts, turn = configs.candidates, [1], 0
 
     def one(problem):
@@ -29,7 +31,8 @@ def test_every_candidate_matches_the_oracle(name, monkeypatch):
     monkeypatch.setattr(configs, "candidates", one)
     while turn < max(counts):
         torch_eager.forget()
-        assert 0 < reproduce(CALLS[name], "cute", "torch", "cuda") <= 1, f"candidate {turn}"
+        jax.clear_caches()
+        assert 0 < reproduce(CALLS[name], "cute", framework, "cuda") <= 1, f"candidate {turn}"
         turn += 1
 
 

@@ -100,6 +100,15 @@ def test_a_candidate_that_a_neighbour_lacks_is_judged_by_the_others(ship):
     )
 
 
+def test_a_neighbours_irregular_mask_gives_its_ratios_but_not_its_speed(ship):
+    def documents(sq):
+        return Spec(mask=masks.segments(torch.zeros(sq, dtype=torch.int32)))
+
+    ship(Toy(estimates={"a": 1000, "b": 1000}), measured({"toy a": 11, "toy b": 10}, documents(60), sq=60))
+    assert chosen(documents(60), sq=60)[1:3] == ("b", 10)
+    assert chosen(documents(58), sq=58)[1:3] == ("b", pytest.approx(1000, rel=0.1))
+
+
 def test_a_measured_candidate_that_is_no_longer_offered_is_not_chosen(ship):
     ship(Toy(estimates={"a": 1, "b": 2}), measured({"toy gone": 1, "toy a": 30, "toy b": 20}))
     assert chosen().config == "b"

@@ -30,17 +30,23 @@ def predict(
     sources += [("shipped", table, FAR) for table in shipped]
     found: dict[str, Prediction] = {}
     for basis, table, radius in (*sources, ("tuned", tuned, FAR)):
-        _extend(found, basis, table.guess(profile, cores, estimates, radius))
+        guesses = table.guess(profile, cores, estimates, radius)
+        # Another call's irregular mask may have hidden any share of the keys, so only the ratios of its times say much.
+        foreign = basis == "shipped" and profile.irregular and not any(guess.exact for guess in guesses.values())
+        _extend(found, basis, guesses, estimates if foreign else {})
         if len(found) == len(estimates):
             return found
-    _extend(found, "estimate", {label: Guess(time, False) for label, time in estimates.items()})
+    _extend(found, "estimate", {label: Guess(time, False) for label, time in estimates.items()}, {})
     return found
 
 
-def _extend(found: dict[str, Prediction], basis: Basis, guesses: Mapping[str, Guess]) -> None:
+def _extend(
+    found: dict[str, Prediction], basis: Basis, guesses: Mapping[str, Guess], anchors: Mapping[str, float]
+) -> None:
+    """On the scale of what has been found, or if there is nothing yet, on that of any anchors."""
     if not guesses:
         return
-    known = {label: prediction.microseconds for label, prediction in found.items()}
+    known = {label: prediction.microseconds for label, prediction in found.items()} or anchors
     scale = common_scale(known, {label: guess.microseconds for label, guess in guesses.items()}) or 1.0
     for label, (time, exact) in guesses.items():
         if label not in found:

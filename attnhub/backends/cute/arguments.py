@@ -52,7 +52,7 @@ class Roster(NamedTuple):
     shares: Any  # [sequences + 1, 8]: the fields of `Share`. The last row has the numbers of jobs and of parts.
     wanted: Any
     shortest: Any
-    notes: Any  # [parts, 8]: each one's slot, first token, tokens, split and splits
+    notes: Any  # [parts, 8]: the fields of each one's `Job`
     out: Tokens  # in float32. A part is a slot, whose tokens count from its tile's first.
     lse: Tokens
 

@@ -43,6 +43,7 @@ _FORWARD = (
         _N(64, 64, 4, 4, resident=3, producer=32),
         _N(64, 64, 2, 3, resident=3, producer=32),
         _C(64, 64, 2, 2, resident=2),
+        _C(64, 48, 2, 2, resident=2),
     ],
 )
 _ONE_TILE = [_N(256, 64, 2, 3, producer=24)]
@@ -149,7 +150,9 @@ def _backward(p: Problem, broad: bool) -> list[BackwardConfig]:
         shared = p.sequences.q_start is p.sequences.kv_start
         alone += _CHAINS[1:] if shared and p.sq == p.sk and p.sq * p.group <= 96 * p.b else ()
     else:
-        alone += [_WHOLE] * (p.sk <= 64) + [_WIDE_WHOLE] * (p.sk <= 128 and max(p.d, p.d_v) > 64)
+        alone += [_WHOLE] * (p.sk <= 64 and not p.own_residuals) + [_WIDE_WHOLE] * (
+            p.sk <= 128 and max(p.d, p.d_v) > 64
+        )
         numbered = (p.sq + 63) * p.group <= _MOST_NUMBERED_ROWS
         alone += _CHAINS if (p.sk <= 128 and numbered) or p.sq * p.group <= _MOST_CHAINED_ROWS else ()
         alone += [_crews(p)] * p.own_residuals

@@ -94,6 +94,25 @@ class Graphs:
         """Some storage may lie outside every sequence, and hold anything."""
         return self.packed or self.lengths
 
+    @property
+    def has_plateaus(self) -> bool:
+        """A step's columns may all be alike to the mask, as they are within one document.
+
+        The first then stands for them all, so it must be a token of the sequence. Floats' extremes do not show NaN.
+        """
+        own, other = (expr.j, expr.i) if self.own_keys else (expr.i, expr.j)
+        whole = all(term.kind == "int" and term is not other for term in self.other_terms)
+        both = self.rest is not None and self.rest.reads >= {own.value, other.value}
+        return both and whole and getattr(self.sequences, f"{self.other}_start") is expr.ZERO
+
+    @functools.cached_property
+    def bends(self) -> tuple[Expr, ...] | None:
+        """If the score is s plus a term that is linear in j while none of these changes its sign, as ALiBi is."""
+        if self.score is None or self.slope is not expr.ONE:
+            return None
+        moving = [part for part in expr.walk([self.score]) if not part.reads.isdisjoint("sj")]
+        return tuple(x.args[0] for x in moving if x.op == "abs") if all(map(_is_linear, moving)) else None
+
     @functools.cached_property
     def extremes_read(self) -> frozenset[str]:
         """There is a table of extremes for each slot only if this has b, and for each fold of heads only if h."""
@@ -106,6 +125,12 @@ class Graphs:
             return x.__reduce__()[1] if isinstance(x, Expr) else [*map(flat, x)] if isinstance(x, tuple) else x
 
         return repr([flat(getattr(self, field.name)) for field in dataclasses.fields(self)])
+
+
+def _is_linear(part: Expr) -> bool:
+    if part.op == "mul":  # Integers might wrap.
+        return part.kind == "float" and "s" not in part.reads and any("j" not in x.reads for x in part.args)
+    return part.op in ("var", "add", "sub") or (part.op in ("to_float", "abs") and "s" not in part.reads)
 
 
 def _widened(terms: tuple[Expr, ...], arrays: tuple[Stored, ...]) -> tuple[Expr, ...]:

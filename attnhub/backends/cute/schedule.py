@@ -29,7 +29,8 @@ def static_for(p: Problem, makes: tuple[str, ...], config: Config, *, split: boo
     p = in_strips(p, makes, config)
     arrays = tuple(Stored(info.dtype, info.strides[-1:] == (1,)) for info in p.arrays)
     kept = None if p.dropout is None else p.dropout.keep
-    flags = ("dk" in makes, p.layout == "packed" and not config.jobs, "lengths" in p.features)
+    packed = p.layout == "packed"
+    flags = ("dk" in makes, packed and not config.jobs, "lengths" in p.features or (packed and config.jobs > 0))
     loads = (p.slots.sinks, p.scales, p.slots.page_table, None if config.strip else tiled_bias(p))
     learned = p.slots.bias if p.differentiated else None
     graphs = Graphs.of(*flags, arrays, p.sequences, p.mask, p.score, kept, *loads, learned)

@@ -19,6 +19,7 @@ MOST_FLOPS = 5e11  # in a drawn forward pass: about a millisecond of an H100
 MOST_ELEMENTS = 2**27  # in a drawn q or k
 
 _PAGED: dict[str, Any] = {"page": 64, "lengths": (1, 1), "train": False}
+_IMAGE: dict[str, Any] = {"b": 16, "sq": 56 * 56, "width": 56, "hq": 8, "mask": "neighborhood"}
 # Common in models, and absent from the workloads.
 _MORE: dict[str, dict[str, Any]] = {
     "causal-128": {"hq": 1, "d": 128, "mask": "causal"},
@@ -38,6 +39,14 @@ _MORE: dict[str, dict[str, Any]] = {
     "paged-64-fp8": {"hq": 8, "hk": 1, "d": 64, **_PAGED, "fp8_cache": True},
     "mixed-128-fp8": {"hq": 4, "hk": 1, "d": 128, **_PAGED, "mask": "causal", "packed": True, "fp8_cache": True},
     "mixed-64": {"hq": 1, "d": 64, **_PAGED, "mask": "causal", "packed": True},
+    "documents-32": {"hq": 1, "d": 32, "mask": "documents", "lengths": (1, 1)},
+    "padded-48": {"hq": 5, "hk": 1, "d": 48, "mask": "padded", "lengths": (1, 1)},
+    "full-80-grouped": {"hq": 4, "hk": 1, "d": 80},
+    "packed-192": {"hq": 4, "hk": 1, "d": 192, "dv": 128, "packed": True, "lengths": (1, 1)},
+    **{
+        f"image-{d}-radius-{radius}": {**_IMAGE, "d": d, "radius": radius}
+        for d, radius in ((32, 3), (64, 1), (64, 4), (64, 8), (128, 2), (128, 3), (128, 6))
+    },
 }
 # Only the check draws from these, to see how far the measurements carry to other kernels.
 _HELD_OUT: dict[str, dict[str, Any]] = {
@@ -57,9 +66,8 @@ def to_ship(shapes_each: int) -> list[Family]:
 def unmeasured(count: int, seed: int) -> list[Family]:
     """Random shapes, dealt over all the structures in a random order."""
     rng = random.Random(f"check {seed}")
-    models = (
-        [family[0] for family in _workloads() if not _has_one_length(family[0])] + _models(_MORE) + _models(_HELD_OUT)
-    )
+    models = [family[0] for family in _workloads()] + _models(_MORE) + _models(_HELD_OUT)
+    models = [model for model in models if not _has_one_length(model)]
     rng.shuffle(models)
     shares = [len(range(place, count, len(models))) for place in range(len(models))]
     return [_draw(model, share, rng) for model, share in zip(models, shares, strict=True) if share]
@@ -71,7 +79,7 @@ def _models(described: dict[str, dict[str, Any]]) -> list[Case]:
 
 def structure(case: Case) -> Hashable:
     """Equal for cases that share their kernels."""
-    sizes = (case.dtype, case.kv_dtype, case.d, case.dv, case.hq // case.hk, case.page)
+    sizes = (case.dtype, case.kv_dtype, case.d, case.dv, case.hq // case.hk, case.page, case.radius)
     return *sizes, case.mask, case.packed, case.cached, case.softcap, case.sinks, case.alibi, case.bias, case.train
 
 

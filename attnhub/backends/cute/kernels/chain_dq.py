@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from cutlass import Int32, Int64, cute
+from cutlass import Int64, cute
 
 from attnhub.backends.cute.arguments import Scratch
 from attnhub.backends.cute.kernels import Value, Values, tiles
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.backward import each_stage, send_dq, stage_dq
-from attnhub.backends.cute.kernels.flow import Var, array, either, repeat, when
+from attnhub.backends.cute.kernels.flow import either, repeat, when
 from attnhub.backends.cute.kernels.pipeline import Cursor, Shared
 from attnhub.backends.cute.kernels.roles import Consumer
 from attnhub.backends.cute.kernels.steps import CLOSES, COUNTS, FINAL, NUMBER, RESUMES, Step
@@ -20,11 +20,9 @@ class Helped:
 
     def __init__(self, me: Consumer, c: Static) -> None:
         self._me, self._c, self._cursor = me, c, Cursor(me.shared.exchanged, writes=True)
-        self._last = Var(array([Int32(0)] * 2))
 
     def offer(self, ds: Values) -> None:
-        phase, self._stage = self._cursor.phase.get(), self._cursor.take()
-        self._last.set(array([self._stage.empty, phase ^ 1]))
+        self._stage = self._cursor.take()
         tiles.write(self._c.exchanged, self._stage.data, self._me.warp, ds)
 
     def announce(self) -> None:
@@ -33,7 +31,7 @@ class Helped:
 
     def close(self) -> None:
         """The helper reads all of k, and dk is about to take its place."""
-        hw.wait(*self._last.get())
+        self._cursor.wait_until_read()
 
 
 def help_with_dq(shared: Shared, dq: Value, scale: Value, scratch: Scratch | None, c: Static) -> None:
@@ -53,8 +51,9 @@ def help_with_dq(shared: Shared, dq: Value, scale: Value, scratch: Scratch | Non
         ds, k = tiles.over_rows(c.exchanged, pooled.data), tiles.over_rows(c.own[0], own.data)
         summed = tiles.finish(tiles.matmul(ds, k, earlier, c.dtype))
         hw.arrive(pooled.empty)
-        with when(step.has(CLOSES)):
-            hw.arrive(own.empty if c.direct else own.ready)
+        if c.direct:
+            with when(step.has(CLOSES)):
+                hw.arrive(own.empty)
 
         with when(step.flags & (COUNTS | FINAL) == COUNTS):
             tiles.spill(kept + 16 * hw.lane(), summed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from attnhub.backends.cute.arguments import Work
 from attnhub.backends.cute.graphs import Graphs
 from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.flow import divide, each, fold, least, most, select
+from attnhub.backends.cute.kernels.flow import array, divide, each, fold, least, most, select
 from attnhub.backends.cute.kernels.graph import Scope, kind_of
 from attnhub.backends.cute.static import SURVEYED, Static
 from attnhub.plugin import Expr
@@ -74,6 +75,16 @@ def sort(
     at = Scope(work.data, graphs, None, **named)
     some, every = (cute.arch.vote_ballot_sync(at(test) & inside) for test in (graphs.some, graphs.every))
     return Int32(some), Int32(every)
+
+
+def same_as_next(other: Sequence[Bounds]) -> Value:
+    """With a bit for each lane: whether each term has a single value over its tokens and the next lane's."""
+    tests = (
+        end == cute.arch.shuffle_sync(opposite, hw.lane() + 1 & 31)
+        for low, high in other
+        for end, opposite in ((low, high), (high, low))
+    )
+    return Int32(cute.arch.vote_ballot_sync(fold(operator.and_, array(tests))))
 
 
 def folds_of(work: Work, c: Static) -> Value:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from cutlass import Int32
+
 from attnhub.backends.cute.arguments import Work
 from attnhub.backends.cute.kernels import Value, extremes
 from attnhub.backends.cute.kernels import hardware as hw
@@ -11,7 +13,7 @@ from attnhub.backends.cute.kernels.cuts import Cut
 from attnhub.backends.cute.kernels.extremes import Bounds, Table
 from attnhub.backends.cute.kernels.flow import Var, array, divide, least, most, repeat, select, when
 from attnhub.backends.cute.kernels.graph import Scope
-from attnhub.backends.cute.kernels.steps import REST, Step
+from attnhub.backends.cute.kernels.steps import FLAT, REST, Step
 from attnhub.backends.cute.static import GRANULE, SURVEYED, Static
 
 
@@ -25,12 +27,13 @@ def list_steps(
     graphs, size, fold = c.graphs, c.walked[0].tokens, divide(start.head, c.fold)[0]
     table, cursor = Table(work, c, start.slot, fold), Var(cut.onward(start.token, fold))
 
-    def look(token: Value, unit: int, offset: Value) -> tuple[Value, Value, Value]:
-        """At 32 entries from that of this token on: the first's token, and the two sets of bits."""
+    def look(token: Value, unit: int, offset: Value) -> tuple[Value, Value, Value, Value]:
+        """At 32 entries from that of this token on: the first's token, and the bits `some`, `every` and `flat`."""
         entry = token >> unit.bit_length() - 1
         inside = (entry + hw.lane()) * unit < stop
         bounds = table.read(select(inside, offset + entry + hw.lane(), 0))
-        return entry * unit, *extremes.sort(own, bounds, inside, work, graphs)
+        flat = extremes.same_as_next(bounds) if graphs.has_plateaus else Int32(0)
+        return entry * unit, *extremes.sort(own, bounds, inside, work, graphs), flat
 
     def look_closely(token: Value) -> tuple[Value, Value]:
         heads = array(start.head + n for n in range(c.fold))
@@ -41,9 +44,20 @@ def list_steps(
     def step_for(found: Value, token: Value) -> Value:
         return cut.onward(most(token, found - divide(found, work.order.alignment)[1]), fold)
 
+    def push_run(first: Value, every: Value, flat: Value) -> None:
+        """The step at the cursor, and as many of the next as the same look shows to start on a visible pair."""
+        with repeat() as again:
+            token = cursor.get()
+            low, high = (divide(x - first, GRANULE)[0] for x in (token, least(token + size, stop) - 1))
+            covered, joints = hw.bits(low, high - low + 1), hw.bits(low, most(high - low, 1))
+            push(token, select(every & covered == covered, 0, select(flat & joints == joints, FLAT, REST)))
+            cursor.set(token := cut.onward(token + size, fold))
+            seen = (every | flat) & hw.bits(divide(token - first, GRANULE)[0], Int32(1)) != 0
+            again(seen & (token < stop) & (token + size <= first + SURVEYED))
+
     with when(cursor.get() < stop), repeat() as again:
         token = cursor.get()
-        first, some, every = look(token, GRANULE, 0)
+        first, some, every, flat = look(token, GRANULE, 0)
         found = first + GRANULE * hw.first_bit(some)
         if graphs.other_terms and not graphs.packed:  # A packed token's sequence would take a search.
             near, all_near = look_closely(token)
@@ -53,10 +67,8 @@ def list_steps(
             found = select(some & 1 == 0, first + GRANULE * hw.first_bit(some), token + hw.first_bit(near))
         cursor.set(ahead := step_for(found, token))
         with when((some != 0) & (ahead == token)):
-            covered = hw.bits(0, divide(least(token + size, stop) - first - 1, GRANULE)[0] + 1)
-            push(token, select(every & covered == covered, 0, REST))
-            cursor.set(cut.onward(token + size, fold))
+            push_run(first, every, some & flat)
         with when((some == 0) & (ahead < stop)):
-            first, some, _ = look(ahead, SURVEYED, table.coarse)
+            first, some, *_ = look(ahead, SURVEYED, table.coarse)
             cursor.set(step_for(first + SURVEYED * hw.first_bit(some), ahead))
         again(cursor.get() < stop)

@@ -74,6 +74,11 @@ class Cursor:
         self.phase.set(select(wraps, phase ^ 1, phase))
         return stage
 
+    def wait_until_read(self) -> None:
+        """For a writer: until the stage that it took last is empty again."""
+        n, phase = self._n.get(), self.phase.get()
+        hw.wait(Stage(self._ring, select(n == 0, self._ring.stages, n) - 1).empty, select(n == 0, phase, phase ^ 1))
+
 
 class Shared:
     """A block's shared memory, as `Static.shared_bytes` counts it. Making it sets up the barriers."""
@@ -92,7 +97,7 @@ class Shared:
         self.dq, self.stats = self._take(c.dq_strips * c.dq_bytes), self._take(config.stages * c.stats_room)
         self._arrivals: list[tuple[Value, int]] = []
         readers = warps + 4 * bool(config.helpers)
-        self.own = self._ring(*own, 16, (1, readers if c.direct else 1, readers))
+        self.own = self._ring(*own, 16, (1, readers if c.direct else 1, readers if config.crew else warps))
         converters, (k, v) = 1 if c.widens else CONVERTERS, c.converted
         self.walked = [
             self._ring(*first, 16, (1, converters if k else readers, 4)),

@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Callable
 
+import numpy as np
 from cutlass import Float32, Int32, cute
 
 from attnhub.backends.common.factors import Factors
@@ -15,12 +16,14 @@ from attnhub.backends.cute.arguments import Work
 from attnhub.backends.cute.kernels import Value, Values, strips
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import array, each, either, fold, least, most, select, times
-from attnhub.backends.cute.kernels.graph import Scope
+from attnhub.backends.cute.kernels.graph import LOG2_E, Scope
 from attnhub.backends.cute.kernels.roles import Owned
 from attnhub.backends.cute.kernels.softmax import over_rows, weights
-from attnhub.backends.cute.kernels.steps import PARTIAL, REST, Step
+from attnhub.backends.cute.kernels.steps import FLAT, PARTIAL, REST, Step
 from attnhub.backends.cute.static import Static
 from attnhub.plugin import Expr, expr
+
+_STEEPEST = 16.0  # slope of a linear score, for each column, at which rounding still does no harm
 
 
 def rows_scope(own: Owned, work: Work, c: Static) -> Scope:
@@ -48,13 +51,16 @@ class Entries:
 
     def __init__(self, rows: Scope, own: Owned, step: Step, bias: Values | None, c: Static, near: Value = None) -> None:
         self._bias = bias
-        self._c, self._at, self.masked = c, rows.given(**_columns(step, c)), step.has(PARTIAL | REST)
+        self._c, self._at, self.masked = c, rows.given(**_columns(step, c)), step.has(PARTIAL | REST | FLAT)
         everything = array([Int32(-1)] * (2 * -(-c.config.step // 128)), 2, -1)
         self._words = either(step.has(PARTIAL), lambda: _within(*own.rows[1:3], step.token, c), everything)
         if near is not None:
             self._words = each(operator.and_, self._words, near)
         if (rest := c.graphs.rest) is not None:
             self._words = either(step.has(REST), lambda: self._words_with(self._at.given()(rest)), self._words)
+            if c.lists and c.graphs.has_plateaus:
+                first = rows.given(**{c.graphs.other: step.token}, **{"h": step.head} if c.graphs.own_keys else {})
+                self._words = either(step.has(FLAT), lambda: each(select, first(rest), self._words, 0), self._words)
 
     def scaled(self, products: Values, factors: Factors) -> tuple[Values, Values]:
         """With the scales applied, to the products or else to the factor that takes scores to base 2."""
@@ -70,12 +76,8 @@ class Entries:
 
     def scores(self, products: Values, factors: Factors) -> tuple[Values, Values | None]:
         """Before the mask. With them come their slopes by the products, but for the factor `scale`."""
-        c, graphs, s, slope = self._c, self._c.graphs, products, None
-        if c.shape != "plain":
-            s = each(operator.mul, s, factors.inner)
-        if c.shape == "softcap":
-            s = each(lambda x: hw.approximate("tanh", x), s)
-            slope = None if c.forward else each(lambda x: hw.fma(-x, x, 1.0), s)
+        c, graphs, s = self._c, self._c.graphs, self._shaped(products, factors)
+        slope = each(lambda x: hw.fma(-x, x, 1.0), s) if c.shape == "softcap" and not c.forward else None
         sloped = graphs.slope is not expr.ONE and not c.forward
         if graphs.score is not None:
             scored = self._scoring(graphs.score).given(s=each(operator.mul, s, factors.unit))
@@ -83,6 +85,25 @@ class Entries:
             if sloped:
                 slope = scored(graphs.slope) if slope is None else each(operator.mul, slope, scored(graphs.slope))
         return s, slope
+
+    def attempted(self, products: Values, factors: Factors, to_log2: Values, level: Values) -> Values:
+        """The forward pass's weights, for a level in base 2. It may give up on a row, whose weights are then inf.
+
+        A linear score is worked out at the thread's first and last columns, and takes one operation for each other.
+        """
+        c, graphs = self._c, self._c.graphs
+        if graphs.score is None or graphs.bends is None:
+            return weights(self.scores(products, factors)[0], LOG2_E if c.natural else to_log2, level, False)
+        fixed, ends = _fixed(c) * 1.0, self._at.given()(expr.var("kv"))[:, [0, -1]]
+        at = self._at.given(kv=ends, s=Float32(0.0))
+        first, last = np.hsplit(each(lambda x, _: x, at(graphs.score), ends), 2)
+        rise = each(lambda a, b: (b - a) * (LOG2_E / fixed[0, -1]), first, last)
+        fits = each(lambda x: cute.math.abs(x) <= _STEEPEST, rise)
+        for bend in graphs.bends:
+            fits = each(lambda x, a, b: x & ((a < 0) == (b < 0)), fits, *np.hsplit(at(bend), 2))
+        start = each(lambda x, a, b: select(x, hw.fma(a, LOG2_E, -b), math.inf), fits, first, level)
+        line = each(hw.fma, each(select, fits, rise, 0.0), fixed, start)
+        return each(lambda x, y: hw.exp2(hw.fma(x, factors.to_log2, y)), self._shaped(products, factors), line)
 
     def weights(self, products: Values, factors: Factors, level: Values) -> tuple[Values, Values | None]:
         """For the backward pass, with their slopes."""
@@ -116,6 +137,10 @@ class Entries:
         """Zeroes the entries that dropout does."""
         kept = self._c.graphs.kept
         return x if kept is None else each(select, self._at.given()(kept), x, Float32(0.0))
+
+    def _shaped(self, products: Values, factors: Factors) -> Values:
+        s = products if self._c.shape == "plain" else each(operator.mul, products, factors.inner)
+        return each(lambda x: hw.approximate("tanh", x), s) if self._c.shape == "softcap" else s
 
     def _words_with(self, seen: Values) -> Values:
         seen = each(lambda x, _: x, seen, _fixed(self._c).repeat(2, 0))

@@ -75,7 +75,12 @@ class Softmax:
         )
 
     def absorb(
-        self, scores: Callable[[], Values], mask: Mask, to_log2: Value, keep: Callable[[Values], None]
+        self,
+        scores: Callable[[], Values],
+        attempted: Callable[[Values], Values],
+        mask: Mask,
+        to_log2: Value,
+        keep: Callable[[Values], None],
     ) -> tuple[Values, Value]:
         """Hands the weights to `keep`. Gives the factor that brings earlier ones to their scale, and if it is not 1."""
         rescale, grew = Var(array([Float32(1.0)] * 2, 2, 1)), Var(Int32(0))
@@ -87,8 +92,7 @@ class Softmax:
             return sums.get()
 
         def attempt(masked: bool) -> None:
-            level = times(self._shift.get(), LOG2_E if self._natural else None)
-            p = weights(scores(), LOG2_E if self._natural else to_log2, level, False)
+            p = attempted(times(self._shift.get(), LOG2_E if self._natural else None))
             looks.set(_any(each(lambda x: x > _LARGEST[self._c.dtype], take(mask.zeroed(p) if masked else p))))
 
         if self._c.dtype == "bfloat16" and not self._natural:

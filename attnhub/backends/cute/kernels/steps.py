@@ -18,7 +18,8 @@ DONE = 64  # It is no step, and there are no more.
 LOST = 128  # It closes an item, whose sequence is overtaken or has a page outside the pool.
 COUNTS = 256  # Its share of dq is kept.
 RESUMES, FINAL = 512, 1024  # In a chain: an earlier tile has left some of its dq, or no later one adds to it.
-IDLE = 2048  # The first group sees nothing of it. Each further group has the next bit.
+FLAT = 2048  # The rest of the mask is needed, but is the same in every column.
+IDLE = 4096  # The first group sees nothing of it. The second has the next bit.
 NUMBER = 14  # the bit from which the flags hold its place in the chain's scratch
 
 

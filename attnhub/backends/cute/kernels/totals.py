@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from cutlass import Float32
@@ -27,7 +28,10 @@ class Total:
     def weigh(self, entries: Entries, s: Values, factors: Factors, keep: Callable[[Values], None]) -> None:
         """The next step's scores."""
         s, to_log2 = entries.scaled(s, factors)
-        self._rescale, self._grew = self._softmax.absorb(lambda: entries.scores(s, factors)[0], entries, to_log2, keep)
+        attempted = functools.partial(entries.attempted, s, factors, to_log2)
+        self._rescale, self._grew = self._softmax.absorb(
+            lambda: entries.scores(s, factors)[0], attempted, entries, to_log2, keep
+        )
 
     def finish(self, product: Values) -> None:
         self.values.set(product)
