@@ -76,6 +76,18 @@ CALLS = {
         dtype="bfloat16",
         mask=mask("segments", runs([(5, 1250), (6, 301), (5, 749)], [(-(2**31), 200), (2**31 - 1, 7), (0, 2093)])),
     ),
+    "listed_blocks": Call(
+        333,
+        500,
+        b=2,
+        hk=2,
+        group=2,
+        mask=mask("window", 301, 40) & mask("selected", Noise((2, 2, 333, 5), "int32", -1, 18), 32),
+        align="end",
+    ),
+    "blocks_by_head": Call(
+        150, 200, group=4, d=32, mask=mask("blocks", Noise((1, 4, 50, 13), "bool", 0, 2, seed=1), (3, 16))
+    ),
     "mask_by_head": Call(
         400, 400, group=4, d=96, mask=mask("custom", "window_per_head", Array((3, 200, 40, 0), rows=1))
     ),

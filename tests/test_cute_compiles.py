@@ -17,13 +17,14 @@ from cute_calls import CALLS
 from cutlass.cutlass_dsl import CuTeDSL
 
 import attnhub
-from attnhub import Spec, masks
+from attnhub import Spec, masks, scores
 from attnhub.backends.cute import Cute, configs, launcher
 from attnhub.backends.cute.kernels.graph import kind_of
 from attnhub.backends.cute.kernels.steps import NUMBER
 from attnhub.backends.cute.schedule import static_for
 from attnhub.backends.cute.strips import in_strips
 from attnhub.dispatch import store
+from attnhub.dispatch.choice import choose
 from attnhub.frameworks.cute import compiler
 from attnhub.frameworks.cute.outline import outline
 from attnhub.plugin import FP8, ArrayInfo, Device, Host, reasons_against
@@ -126,6 +127,60 @@ def test_int64_segment_ids_keep_their_high_bits_in_the_table_of_extremes():
     assert [kind_of(term).width for term in (*graphs.own_terms, *graphs.other_terms)] == [64, 64]
 
 
+def described(spec):
+    q = ArrayInfo.contiguous((1, 256, 2, 64), "bfloat16")
+    infos = [ArrayInfo.contiguous(x.shape, x.dtype.name) for x in spec.arrays]
+    return check(spec, q, q, q, infos, Context("torch", H100))
+
+
+IDS, LISTS = jnp.zeros(256, int), jnp.zeros((1, 2, 256, 3), int)
+
+
+@pytest.mark.parametrize(
+    ("mask", "block", "plateaus"),
+    [
+        (masks.segments(IDS) & masks.causal(), 1, True),
+        (masks.selected(LISTS, 64) & masks.causal(), 64, True),
+        (masks.selected(LISTS, 48), 1, True),
+        (masks.selected(LISTS, 64) & masks.segments(IDS), 1, True),
+        (masks.selected(LISTS, 64) | masks.causal(), 1, False),
+        (masks.custom(lambda b, h, i, j, x: x[i] == x[j], IDS * 1.0), 1, False),
+    ],
+)
+def test_columns_share_a_masks_value_only_where_it_cannot_tell_them_apart(mask, block, plateaus):
+    p = described(Spec(mask=mask))
+    graphs = static_for(p, ("out",), configs.candidates(p)[0].config).graphs
+    assert (graphs.key_block, graphs.has_plateaus) == (block, plateaus)
+
+
+@pytest.mark.parametrize(
+    ("score", "bends"),
+    [
+        (scores.alibi(jnp.ones(2)), 1),
+        (scores.custom(lambda s, b, h, i, j: s + (j - i) * 0.25), 0),
+        (scores.custom(lambda s, b, h, i, j: s * 2 + j), None),
+        (scores.custom(lambda s, b, h, i, j: s + (j - i) * j), None),
+        (scores.custom(lambda s, b, h, i, j: s + j // 8), None),
+        (scores.custom(lambda s, b, h, i, j: abs(s) + j), None),
+        (scores.custom(lambda s, b, h, i, j, x: s + x[j], IDS * 1.0), None),
+    ],
+)
+def test_only_a_linear_score_is_worked_out_from_its_ends(score, bends):
+    p = described(Spec(score=score))
+    found = static_for(p, ("out",), configs.candidates(p)[0].config).graphs.bends
+    assert (None if found is None else len(found)) == bends
+
+
+@pytest.mark.parametrize("group", [1, 4, 16])
+def test_long_calls_with_short_lists_stay_with_the_fused_kernels(group):
+    """Every backend's time there grows with the range of keys, and an estimate that did not would win."""
+    q, k = (ArrayInfo.contiguous((1, 2**17, heads, 128), "bfloat16") for heads in (group, 1))
+    lists = ArrayInfo.contiguous((1, 1, 2**17, 3), "int32")
+    p = check(Spec(mask=masks.selected(LISTS, 32)), q, k, k, [lists], Context("jax", H100, lse=True))
+    for each in (p, for_backward(p, dlse=False)):
+        assert choose(each, None).backend.name in ("triton", "cute")
+
+
 @pytest.fixture
 def on_an_h100(monkeypatch):
     monkeypatch.setattr("attnhub.frameworks.jax.described", lambda _: H100)
@@ -151,6 +206,7 @@ def on_an_h100(monkeypatch):
         "image",
         "short_window",
         "learned_bias",
+        "listed_blocks",
     ],
 )
 def test_calls_lower_from_jax(name, on_an_h100):

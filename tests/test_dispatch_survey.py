@@ -28,7 +28,7 @@ def flat(families):
 
 def test_shipped_shapes_hold_the_workloads_and_the_checks_are_others():
     families, drawn = shapes.to_ship(20), flat(shapes.unmeasured(30, 0))
-    assert len({shapes.structure(family[0]) for family in families}) == len(families) <= 57
+    assert len({shapes.structure(family[0]) for family in families}) == len(families) <= 59
     assert set(load_cases().values()) <= {case for family in families for case in shapes.stages(family)[0]}
     assert len(drawn) == 30
     assert drawn == flat(shapes.unmeasured(30, 0)) != flat(shapes.unmeasured(30, 1))

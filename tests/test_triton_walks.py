@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 import torch
 
 from attnhub import Packed, Spec, UnsupportedError, attention, masks
-from attnhub.backends.triton import configs, launcher
+from attnhub.backends.triton import configs, launcher, preparation
 from attnhub.backends.triton.kernels import forward as forward_kernel
 from attnhub.backends.triton.operands import divisor
 from attnhub.backends.triton.preparation import LIST_SIZE
@@ -80,6 +80,21 @@ def test_a_dilated_mask_walks_only_its_own_column(steps):
     forward(Spec(mask=masks.custom(lambda b, h, i, j: (i - j) % 3 == 0)), *inputs(1, 6 * TILE, 1, 16))
     assert len(steps) == 6 * 2
     assert not any(partial for _, partial in steps)
+
+
+@pytest.mark.parametrize("room", [1, 2])
+def test_a_dilated_walk_longer_than_the_list_keeps_to_its_column(steps, monkeypatch, room):
+    monkeypatch.setattr(preparation, "LIST_SIZE", room)
+    spec = Spec(mask=masks.custom(lambda b, h, i, j: ((i - j) % 3 == 0) & (j <= i)))
+    q, k, v = inputs(1, 12 * TILE - 2, 1, 16)
+    out, lse = forward(spec, q, k, v)
+    assert len(steps) == 3 * (1 + 2 + 3 + 4)
+    torch.testing.assert_close((out, lse), attention(spec, q, k, v, return_lse=True, backend="portable"))
+    problem = for_backward(describe(spec, q, k, v, True)[0], dlse=False)
+    found = launcher.bind_backward(problem, configs.BackwardConfig(SMALL, SMALL))(q, k, v, (), out, lse, v, None)
+    leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+    expected = torch.autograd.grad(attention(spec, *leaves, backend="portable"), leaves, v)
+    torch.testing.assert_close(found[:3], expected)
 
 
 def test_a_custom_window_walks_as_the_built_in_one_does(steps):

@@ -275,6 +275,11 @@ class Problem:
 
     @functools.cached_property
     def keys_per_query(self) -> float:
+        """`keys_in_range`, or fewer if the mask has a limit of its own."""
+        return min(self.keys_in_range, typical(self.most_keys) or self.keys_in_range)
+
+    @functools.cached_property
+    def keys_in_range(self) -> float:
         """An estimate of the mean number of keys in a query's range, from shapes and numbers alone."""
         q_len, kv_len = self.typical_lengths
         guesses = {"q_offset": kv_len - q_len, "kv_offset": 0, "prefix's n": 0}
@@ -289,7 +294,7 @@ class Problem:
         if all(part.op in table or part.op == "var" for part in expr.ordered(bounds)):
             ranges = [expr.evaluate(bounds, table, known | {"i": row}) for row in rows]
             keys = sum(max(stop - start, 0) for start, stop in ranges) / len(rows)
-        return min(keys, typical(self.most_keys) or keys)
+        return keys
 
     @property
     def flops(self) -> float:

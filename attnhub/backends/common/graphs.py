@@ -35,7 +35,17 @@ def row_order_cost(p: Problem) -> float:
     """Roughly, how many times `keys_per_query` a kernel visits that sorts tiles in row order, by intervals alone."""
     rest = key_ranges(p.mask).rest
     periodic = rest is not None and any(part.op == "mod" and part.reads for part in expr.walk([rest]))
-    return 6 if p.most_keys is not None or periodic or reads_each_entry(rest) else 1
+    return 6 * spread_of(p) if p.most_keys is not None or periodic or reads_each_entry(rest) else 1
+
+
+def has_lists(p: Problem) -> bool:
+    """Each query lists its own blocks of keys, so that the queries of a tile see most of their range between them."""
+    return p.most_keys is not None and p.grid is None
+
+
+def spread_of(p: Problem) -> float:
+    """How many times `keys_per_query` those queries then see."""
+    return max(p.keys_in_range, 1) / max(p.keys_per_query, 1) if has_lists(p) else 1
 
 
 def without(mask: Expr, conditions: Container[Expr]) -> Expr:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from attnhub.backends.common.graphs import reads_each_entry, row_order_cost
+from attnhub.backends.common.graphs import has_lists, reads_each_entry, row_order_cost
 from attnhub.backends.common.jobs import is_decoding, is_ragged
 from attnhub.backends.cute.blocks import BackwardConfig, Config
 from attnhub.backends.cute.schedule import schedule, static_for
@@ -49,8 +49,10 @@ def _entry_time(p: Problem, c: Static) -> float:
     width = p.d + p.d_v if c.forward else 2 * p.d + p.d_v * (1 + c.graphs.own_keys) + 1.3 * p.d * c.shares_dq
     plain = max(width * 3.4e-7, 7e-5 if c.forward else 9e-5)
     if c.forward and c.config.groups * c.config.resident > 2:
-        plain = max(width * 3.05e-7, 5.2e-5)
+        plain = max(width * (3.4e-7 if c.natural else 3.05e-7), 5.2e-5)
     if c.widens:  # Two warps do it for the whole tile.
         plain = max(plain, width * 8e-5 / c.config.rows)
     scored = 7e-5 * reads_each_entry(p.score) * (0.5 if c.graphs.bias is not None else 2.5)
+    if has_lists(p):
+        return plain + scored + (5e-4 if c.key_block == 1 else 4e-5 + (1.5e-4 if c.graphs.own_keys else 3e-5) / c.fold)
     return (plain + scored + 8e-5 * c.sums_bias) * row_order_cost(p)

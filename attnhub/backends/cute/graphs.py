@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 from attnhub.plugin import (
@@ -104,6 +105,14 @@ class Graphs:
         whole = all(term.kind == "int" and term is not other for term in self.other_terms)
         both = self.rest is not None and self.rest.reads >= {own.value, other.value}
         return both and whole and getattr(self.sequences, f"{self.other}_start") is expr.ZERO
+
+    @functools.cached_property
+    def key_block(self) -> int:
+        """The rest of the mask tells stored keys apart only by their blocks of so many, as `selected` does."""
+        if self.rest is None or "j" not in self.rest.reads or self.sequences.kv_start is not expr.ZERO:
+            return 1
+        readers = (part for part in expr.walk([self.rest]) if expr.j in part.args)
+        return math.gcd(*(x.args[1].value if x.op == "floordiv" and x.args[1].op == "const" else 1 for x in readers))
 
     @functools.cached_property
     def bends(self) -> tuple[Expr, ...] | None:

@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 from attnhub.backends.common.factors import factors_of
+from attnhub.backends.common.graphs import spread_of
 from attnhub.backends.common.storage import heads_in_l2, slots_of
 from attnhub.backends.cute.blocks import Config
 from attnhub.backends.cute.dilation import period_of
@@ -29,8 +30,7 @@ def static_for(p: Problem, makes: tuple[str, ...], config: Config, *, split: boo
     p = in_strips(p, makes, config)
     arrays = tuple(Stored(info.dtype, info.strides[-1:] == (1,)) for info in p.arrays)
     kept = None if p.dropout is None else p.dropout.keep
-    packed = p.layout == "packed"
-    flags = ("dk" in makes, packed and not config.jobs, "lengths" in p.features or (packed and config.jobs > 0))
+    flags = ("dk" in makes, p.layout == "packed" and not config.jobs, "lengths" in p.features)
     loads = (p.slots.sinks, p.scales, p.slots.page_table, None if config.strip else tiled_bias(p))
     learned = p.slots.bias if p.differentiated else None
     graphs = Graphs.of(*flags, arrays, p.sequences, p.mask, p.score, kept, *loads, learned)
@@ -91,7 +91,7 @@ def schedule(p: Problem, c: Static) -> Schedule:
     tiles = typical(p.b) * -(-own // tile) if config.jobs else typical(slots_of(p)) * -(-typical(stored) // tile)
     items = tiles * (p.hk if own_keys else p.hq // c.fold)
     sequences = min(max(tile / own, 1), typical(p.b)) if c.graphs.packed else 1  # in one tile
-    seen = p.keys_per_query / kv_len * other
+    seen = p.keys_per_query * spread_of(p) / kv_len * other
     longest = sequences * min(2 * seen, other)  # as under a causal mask
     mean = sequences * min(seen + 0.75 * tile * other / own, other)
     mean_steps, longest_steps = (

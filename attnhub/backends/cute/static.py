@@ -94,6 +94,17 @@ class Static:
         return self.graphs.rest is not None and not self.config.finishes_dq
 
     @property
+    def flattens(self) -> bool:
+        """It looks for steps whose columns are all alike to the mask."""
+        return self.lists and self.graphs.has_plateaus and self.key_block == 1
+
+    @property
+    def key_block(self) -> int:
+        """Keys that share one evaluation of the mask: a warp's rows, or else so many of a step's columns."""
+        shared = math.gcd(self.graphs.key_block, 64, 16 if self.graphs.own_keys else self.config.step)
+        return shared if shared >= 16 else 1
+
+    @property
     def interleaves(self) -> bool:
         """Its splits take a walk's steps in turn. With a range each, most would find nothing under such a mask."""
         return self.lists and self.graphs.own_keys and self.direct is not None

@@ -86,7 +86,7 @@ def _order(p: Problem, c: Static, splits: int, together: int) -> Order:
     elif graphs.own_keys:
         alignment = ceil(ROW_BLOCK, c.fold)
     else:  # TMA starts a row of the bias on a multiple of 16 bytes.
-        alignment = c.run or (1 if graphs.bias is None and not c.sums_bias else 8)
+        alignment = max(c.run, c.key_block, 1 if graphs.bias is None and not c.sums_bias else 8)
     rotates = p.window is not None and p.window[0] is not None and not config.finishes_dq and p.keys_per_query < 512
     waves = 4 if p.mask is None and not graphs.has_unused else 1  # Over so few, tickets would not pay for their launch.
     dealt = not config.jobs and bool(tiles * planes <= waves * p.device.cores * config.resident)

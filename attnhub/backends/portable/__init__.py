@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from attnhub.backends.common.graphs import spread_of
 from attnhub.backends.portable.ops import Ops
 from attnhub.backends.portable.paged import PagedPass
 from attnhub.backends.portable.passes import Passes
@@ -32,7 +33,7 @@ class Portable(Backend):
 
     def candidates(self, problem: Problem) -> Sequence[Candidate]:
         if problem.device.platform != "cpu":
-            return [Candidate(None, estimate(problem, efficiency=0.02))]
+            return [Candidate(None, estimate(problem, efficiency=0.02) * spread_of(problem))]
         # However short packed sequences are, each query meets a whole tile of keys.
         tiles = problem.sq * (1 + problem.hq * problem.d / 64) if problem.layout == "packed" else 0
         return [Candidate(None, estimate(problem, efficiency=0.3) + tiles)]

@@ -39,6 +39,11 @@ class Blocking(NamedTuple):
             block, lane = block // blocks, lane // size
         return parts[::-1]
 
+    @property
+    def columns(self) -> Expr:
+        """Of blocks."""
+        return expr.maximum(self._number("blocks", len(self.shape) - 1), 1)
+
     def tokens(self) -> list[Expr]:
         """The token at the block's corner, and each lane's distance from it."""
         return [
@@ -70,6 +75,7 @@ class GridTiling(NamedTuple):
     keys: Blocking
     implied: Expr  # conditions of the mask that its others, on the grid, make true
     exact: bool  # every place on the grid is a valid token
+    by_column: bool  # the mask is dilated, and a block sees only those of its own column
 
     def by_axis(self, mask: Expr) -> list[Expr]:
         """The mask's conditions, joined where they read the same axes."""
@@ -116,7 +122,9 @@ def grid_tiles(p: Problem, tile_q: int, tile_k: int, *, own_keys: bool) -> Tiled
     if max(tiles[0] * tile_q, tiles[1] * tile_k) > 2**30:
         return None
     exact = p.grid is not None and "lengths" not in p.features
-    return Tiled(GridTiling(blockings[0], blockings[1], implied, exact), tuple(numbers), (tiles[0], tiles[1]))
+    return Tiled(
+        GridTiling(blockings[0], blockings[1], implied, exact, p.grid is None), tuple(numbers), (tiles[0], tiles[1])
+    )
 
 
 def dilation(p: Problem) -> tuple[list[Expr], int] | None:

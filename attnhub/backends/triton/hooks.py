@@ -62,6 +62,7 @@ class Hooks:
     - `rest(data, b, own, other)`, if `has_rest`: conditions that the mask has beyond the range; one, off a grid.
     - `own_terms(data, b, own)`, `other_terms(data, b, other)` and `classify(data, own, other)`, likewise: see
       `Intervals`. The last takes each side's extremes as (low, high, low, high, ...), the other's in `planes` integers.
+    - `pitch(data)`, likewise: a tile sees only those whose numbers differ from its own by a multiple of this.
     - `score(data, b, own, other, s)`, if `has_score`: the score and its derivative, which is 1 unless `has_slope`.
     - `sites(data, b, own, other, s, targets)`: (address, weight, ...), given (pointer, *strides) for each gradient.
     - `kept(data, b, own, other)`, if `has_dropout`.
@@ -155,9 +156,11 @@ class Hooks:
             some, every = some & (expr.var("any_valid") > 0), every & (expr.var("all_valid") > 0)
             self.planes += 2
             parts = self._graphs.grid.by_axis(rest & self._valid(self._other))
-        body = Body(extremes)
+        body, bare, grid = Body(extremes), Body({}), self._graphs.grid
+        pitch = bare.values([grid.keys.columns])[0] if grid is not None and grid.by_column else "1"
         return (
             body.function("classify", "data, own, other", _tuple(body.values([some, every])))
+            + bare.function("pitch", "data", pitch)
             + self._function("rest", "b, own, other", parts)
             + self._function("own_terms", "b, own", terms[self._own])
             + self._function("other_terms", "b, other", terms[self._other])

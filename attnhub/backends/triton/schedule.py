@@ -6,6 +6,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+from attnhub.backends.common.graphs import has_lists
 from attnhub.backends.common.jobs import is_decoding, is_ragged
 from attnhub.backends.common.widths import costed_width
 from attnhub.plugin import Problem, estimate, key_ranges, typical
@@ -103,10 +104,21 @@ def microseconds(p: Problem, config: Config | BackwardConfig, speed: float) -> f
     waste = empty_rows * (keys + 1.2 * walked) / (keys + 16) / speed
     narrow = p.flops * costed_width(p) / (p.d + p.d_v) / 3.3e6 / p.device.cores
     throughput = max(estimate(p, efficiency=0.1 if p.dtype == "float32" else 0.55), narrow) * math.sqrt(waste)
+    if has_lists(p):
+        throughput = _time_over_lists(p, tile_q) / speed
     even = math.cbrt(throughput**3 + serial**3)  # the greater, softly
     if isinstance(config, Config) and config.jobs:
         return even + 4
     return even * 1.25 if is_ragged_decoding(p) else even
+
+
+def _time_over_lists(p: Problem, tile_q: int) -> float:
+    """A tile visits what any of its tokens lists. Its entries cost the mask's time, or with few rows that of L2."""
+    tokens, reach = max(tile_q / p.group, 1), max(p.keys_in_range, 1)
+    visited = reach * (1 - math.pow(1 - p.keys_per_query / reach, tokens))
+    rows = typical(p.sq * p.hq * (1 if p.layout == "packed" else p.b))
+    entry = 1.3e-3 if p.which == "backward" else max(2.8e-4, 3.2e-5 * (p.d + p.d_v) / tile_q)
+    return rows * visited * entry / p.device.cores
 
 
 def is_ragged_decoding(p: Problem) -> bool:

@@ -20,6 +20,7 @@ MOST_ELEMENTS = 2**27  # in a drawn q or k
 
 _PAGED: dict[str, Any] = {"page": 64, "lengths": (1, 1), "train": False}
 _IMAGE: dict[str, Any] = {"b": 16, "sq": 56 * 56, "width": 56, "hq": 8, "mask": "neighborhood"}
+_SELECTED: dict[str, Any] = {"b": 4, "sq": 5000, "mask": "selected"}
 # Common in models, and absent from the workloads.
 _MORE: dict[str, dict[str, Any]] = {
     "causal-128": {"hq": 1, "d": 128, "mask": "causal"},
@@ -43,6 +44,8 @@ _MORE: dict[str, dict[str, Any]] = {
     "padded-48": {"hq": 5, "hk": 1, "d": 48, "mask": "padded", "lengths": (1, 1)},
     "full-80-grouped": {"hq": 4, "hk": 1, "d": 80},
     "packed-192": {"hq": 4, "hk": 1, "d": 192, "dv": 128, "packed": True, "lengths": (1, 1)},
+    "selected-64-grouped": {**_SELECTED, "hq": 16, "hk": 4, "d": 64, "blocks": 16, "block": 64},
+    "selected-128": {**_SELECTED, "hq": 8, "d": 128, "blocks": 8, "block": 32},
     **{
         f"image-{d}-radius-{radius}": {**_IMAGE, "d": d, "radius": radius}
         for d, radius in ((32, 3), (64, 1), (64, 4), (64, 8), (128, 2), (128, 3), (128, 6))

@@ -21,10 +21,11 @@ from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import Var, array, each, repeat, select, times, when
 from attnhub.backends.cute.kernels.graph import Scope
 from attnhub.backends.cute.kernels.jobs import Delivery
+from attnhub.backends.cute.kernels.masking import near_columns
 from attnhub.backends.cute.kernels.pipeline import Stage
 from attnhub.backends.cute.kernels.roles import Consumer, Owned, divide_roles
 from attnhub.backends.cute.kernels.rows import FAULTY, VALID, Rows
-from attnhub.backends.cute.kernels.scores import Entries, near_columns, rows_scope
+from attnhub.backends.cute.kernels.scores import Entries, rows_scope
 from attnhub.backends.cute.kernels.softmax import Softmax
 from attnhub.backends.cute.kernels.steps import CLOSES, DONE, LOST, OPENS, Item, Step
 from attnhub.backends.cute.kernels.totals import Fp8Total, Total

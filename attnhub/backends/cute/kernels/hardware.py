@@ -73,8 +73,9 @@ def bits(start: Value, count: Value) -> Value:
 
 def clear_unless(word: Value, tests: Sequence[Value]) -> Value:
     """Clears bit n unless test n holds."""
-    for n, test in enumerate(tests):
-        (word,) = ptx(f"@!$1 and.b32 $0, $0, {~(1 << n) & 0xFFFFFFFF};", test, changes=[word], pure=True)
+    for test in {id(x): x for x in tests}.values():
+        kept = 0xFFFFFFFF - sum(1 << n for n, x in enumerate(tests) if x is test)
+        (word,) = ptx(f"@!$1 and.b32 $0, $0, {kept};", test, changes=[word], pure=True)
     return word
 
 

@@ -31,7 +31,7 @@ class Share(NamedTuple):
     stop_token: Value
     live: Value
     splits: Value
-    overtaken: Value  # 1 if it starts before an earlier sequence does, on either side
+    overtaken: Value  # 1 if it starts before an earlier sequence does
 
 
 class Job(NamedTuple):
@@ -66,24 +66,17 @@ def _ceil(n: Value, by: Value) -> Value:
 @contextlib.contextmanager
 def _sequences(work: Work, c: Static) -> Iterator[tuple[Value, Share, Value, Value]]:
     """A loop that gives each thread a sequence: b, its tokens and live tiles, then its tiles and its steps."""
-    sequences, tile, reached = work.data.sequences, c.own[0].tokens, [Var(Int32(0)), Var(Int32(0))]
-
-    def furthest(side: int, start: Value) -> Value:
-        so_far, last = scan(most(start, reached[side].get()), most)
-        reached[side].set(last)
-        return so_far
-
+    sequences, tile, reached = work.data.sequences, c.own[0].tokens, Var(Int32(0))
     with count(0, sequences, SURVEYED) as chunk:
         b, first, stop, overtaken = chunk + hw.thread(), Int32(0), work.own_tokens, False
         at = Scope(work.data, c.graphs, b=least(b, sequences - 1))
         q_stop, start, kv_stop = (Int32(at(x)) for x in (expr.q_start + expr.q_len, *c.graphs.in_use))
         if c.packed_jobs:  # Each token has one owner, even if the offsets fall.
             following = Scope(work.data, c.graphs, b=least(b + 1, sequences - 1))(expr.q_start)
-            first = furthest(0, select(b == 0, 0, at(expr.q_start)))
+            first, furthest = scan(most(select(b == 0, 0, at(expr.q_start)), reached.get()), most)
+            reached.set(furthest)
             stop = select(b + 1 < sequences, most(following, first), stop)
             overtaken = at(expr.q_start) < first
-            if work.table is None:
-                overtaken |= at(expr.kv_start) < furthest(1, Int32(at(expr.kv_start)))
         tiles = select(b < sequences, _ceil(stop - first, tile), 0)
         live = least(_ceil(most(q_stop - first, 0), tile), tiles)
         yield (

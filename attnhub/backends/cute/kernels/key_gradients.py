@@ -17,9 +17,10 @@ from attnhub.backends.cute.kernels.chain_dq import Helped, help_with_dq
 from attnhub.backends.cute.kernels.flow import Var, array, repeat, times
 from attnhub.backends.cute.kernels.graph import Scope
 from attnhub.backends.cute.kernels.handover import Handover
+from attnhub.backends.cute.kernels.masking import near_columns
 from attnhub.backends.cute.kernels.pipeline import Stage
 from attnhub.backends.cute.kernels.roles import Consumer, Owned, divide_roles
-from attnhub.backends.cute.kernels.scores import Entries, near_columns, rows_scope
+from attnhub.backends.cute.kernels.scores import Entries, rows_scope
 from attnhub.backends.cute.kernels.shared_dq import SharedDq, Target
 from attnhub.backends.cute.kernels.step_stats import StepStats
 from attnhub.backends.cute.kernels.steps import CLOSES, IDLE, Step

@@ -32,7 +32,7 @@ def list_steps(
         entry = token >> unit.bit_length() - 1
         inside = (entry + hw.lane()) * unit < stop
         bounds = table.read(select(inside, offset + entry + hw.lane(), 0))
-        flat = extremes.same_as_next(bounds) if graphs.has_plateaus else Int32(0)
+        flat = extremes.same_as_next(bounds) if c.flattens else Int32(0)
         return entry * unit, *extremes.sort(own, bounds, inside, work, graphs), flat
 
     def look_closely(token: Value) -> tuple[Value, Value]:
@@ -44,15 +44,15 @@ def list_steps(
     def step_for(found: Value, token: Value) -> Value:
         return cut.onward(most(token, found - divide(found, work.order.alignment)[1]), fold)
 
-    def push_run(first: Value, every: Value, flat: Value) -> None:
-        """The step at the cursor, and as many of the next as the same look shows to start on a visible pair."""
+    def push_run(first: Value, some: Value, every: Value, flat: Value) -> None:
+        """The step at the cursor, and as many of the next as the same look shows to start among visible pairs."""
         with repeat() as again:
             token = cursor.get()
             low, high = (divide(x - first, GRANULE)[0] for x in (token, least(token + size, stop) - 1))
             covered, joints = hw.bits(low, high - low + 1), hw.bits(low, most(high - low, 1))
             push(token, select(every & covered == covered, 0, select(flat & joints == joints, FLAT, REST)))
             cursor.set(token := cut.onward(token + size, fold))
-            seen = (every | flat) & hw.bits(divide(token - first, GRANULE)[0], Int32(1)) != 0
+            seen = (every | some & some >> 1) & hw.bits(divide(token - first, GRANULE)[0], Int32(1)) != 0
             again(seen & (token < stop) & (token + size <= first + SURVEYED))
 
     with when(cursor.get() < stop), repeat() as again:
@@ -67,7 +67,7 @@ def list_steps(
             found = select(some & 1 == 0, first + GRANULE * hw.first_bit(some), token + hw.first_bit(near))
         cursor.set(ahead := step_for(found, token))
         with when((some != 0) & (ahead == token)):
-            push_run(first, every, some & flat)
+            push_run(first, some, every, flat)
         with when((some == 0) & (ahead < stop)):
             first, some, *_ = look(ahead, SURVEYED, table.coarse)
             cursor.set(step_for(first + SURVEYED * hw.first_bit(some), ahead))

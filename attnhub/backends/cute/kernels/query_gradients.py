@@ -10,9 +10,10 @@ from attnhub.backends.cute.kernels import Value, Values, bias_gradients, tiles
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.backward import each_item, pull
 from attnhub.backends.cute.kernels.flow import Var, each, repeat, times, when
+from attnhub.backends.cute.kernels.masking import near_columns
 from attnhub.backends.cute.kernels.roles import Consumer, divide_roles
 from attnhub.backends.cute.kernels.rows import PADDING
-from attnhub.backends.cute.kernels.scores import Entries, near_columns, rows_scope
+from attnhub.backends.cute.kernels.scores import Entries, rows_scope
 from attnhub.backends.cute.kernels.stats import LoadedStats
 from attnhub.backends.cute.kernels.steps import CLOSES, Step
 from attnhub.backends.cute.static import Static

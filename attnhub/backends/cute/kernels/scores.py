@@ -1,25 +1,22 @@
-"""From a tile of products, `[own rows, other rows]`, to its scores: the softcap, the score function and the mask."""
+"""From a tile of products, `[own rows, other rows]`, to its scores and weights."""
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 import operator
-from collections.abc import Callable
 
 import numpy as np
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, cute
 
 from attnhub.backends.common.factors import Factors
 from attnhub.backends.cute.arguments import Work
-from attnhub.backends.cute.kernels import Value, Values, strips
+from attnhub.backends.cute.kernels import Value, Values, masking
 from attnhub.backends.cute.kernels import hardware as hw
-from attnhub.backends.cute.kernels.flow import array, each, either, fold, least, most, select, times
+from attnhub.backends.cute.kernels.flow import array, each, either, fold, select, times
 from attnhub.backends.cute.kernels.graph import LOG2_E, Scope
 from attnhub.backends.cute.kernels.roles import Owned
-from attnhub.backends.cute.kernels.softmax import over_rows, weights
-from attnhub.backends.cute.kernels.steps import FLAT, PARTIAL, REST, Step
+from attnhub.backends.cute.kernels.softmax import weights
+from attnhub.backends.cute.kernels.steps import Step
 from attnhub.backends.cute.static import Static
 from attnhub.plugin import Expr, expr
 
@@ -37,30 +34,12 @@ def rows_scope(own: Owned, work: Work, c: Static) -> Scope:
     return at
 
 
-def near_columns(own: Owned, work: Work, c: Static) -> Value:
-    """The bits of a strip's mask, which are the same for every step and for both of a thread's rows."""
-    if work.strips is None:
-        return None
-    start, stop = strips.near(work.strips, own.item.slot, own.tokens[0, 0], c)
-    rows = range(0, c.config.step, c.config.strip)
-    return fold(operator.or_, array(_within(start, stop, -row, c)[0] for row in rows))
-
-
 class Entries:
-    """A thread's entries of one step. Make it while the step's matmul runs: it works out the mask, a bit an entry."""
+    """A thread's entries of one step. Make it while the step's matmul runs, as its `Mask` takes some working out."""
 
     def __init__(self, rows: Scope, own: Owned, step: Step, bias: Values | None, c: Static, near: Value = None) -> None:
-        self._bias = bias
-        self._c, self._at, self.masked = c, rows.given(**_columns(step, c)), step.has(PARTIAL | REST | FLAT)
-        everything = array([Int32(-1)] * (2 * -(-c.config.step // 128)), 2, -1)
-        self._words = either(step.has(PARTIAL), lambda: _within(*own.rows[1:3], step.token, c), everything)
-        if near is not None:
-            self._words = each(operator.and_, self._words, near)
-        if (rest := c.graphs.rest) is not None:
-            self._words = either(step.has(REST), lambda: self._words_with(self._at.given()(rest)), self._words)
-            if c.lists and c.graphs.has_plateaus:
-                first = rows.given(**{c.graphs.other: step.token}, **{"h": step.head} if c.graphs.own_keys else {})
-                self._words = either(step.has(FLAT), lambda: each(select, first(rest), self._words, 0), self._words)
+        self._c, self._bias, self._at = c, bias, rows.given(**masking.columns(step, c))
+        self.mask = masking.Mask(rows, own, step, c, near)
 
     def scaled(self, products: Values, factors: Factors) -> tuple[Values, Values]:
         """With the scales applied, to the products or else to the factor that takes scores to base 2."""
@@ -94,7 +73,7 @@ class Entries:
         c, graphs = self._c, self._c.graphs
         if graphs.score is None or graphs.bends is None:
             return weights(self.scores(products, factors)[0], LOG2_E if c.natural else to_log2, level, False)
-        fixed, ends = _fixed(c) * 1.0, self._at.given()(expr.var("kv"))[:, [0, -1]]
+        fixed, ends = masking.fixed(c) * 1.0, self._at.given()(expr.var("kv"))[:, [0, -1]]
         at = self._at.given(kv=ends, s=Float32(0.0))
         first, last = np.hsplit(each(lambda x, _: x, at(graphs.score), ends), 2)
         rise = each(lambda a, b: (b - a) * (LOG2_E / fixed[0, -1]), first, last)
@@ -109,29 +88,10 @@ class Entries:
         """For the backward pass, with their slopes."""
         c, (s, slope) = self._c, self.scores(products, factors)
         if c.always_masked:
-            p = self.zeroed(weights(s, factors.to_log2, level, c.natural))
+            p = self.mask.zeroed(weights(s, factors.to_log2, level, c.natural))
         else:
-            p = weights(self.hidden(s), factors.to_log2, level, c.natural)
+            p = weights(self.mask.hidden(s), factors.to_log2, level, c.natural)
         return p, slope if c.graphs.slope is expr.ONE else each(lambda x, y: select(x == 0.0, 0.0, y), p, slope)
-
-    def hidden(self, s: Values) -> Values:
-        if self._c.always_masked:
-            return self._filled(s, -math.inf)
-        return either(self.masked, lambda: self._filled(s, -math.inf), s)
-
-    def zeroed(self, p: Values) -> Values:
-        """This passes unseen between the exponentials. Hiding the scores first takes over half as long as they do."""
-        return self._filled(p, 0.0)
-
-    def sample(self, s: Values) -> Values:
-        """A few of the scores, with -inf for those that the mask hides."""
-        places = range(0, s.shape[1], 4 if s.shape[1] < 32 else 8)
-        seen = each(lambda n, *words: words[n // 32] >> n % 32 & 1 != 0, array(places), *self._words.T[:, :, None])
-        return each(select, seen, s[:, places], -math.inf)
-
-    def may_see(self) -> Values:
-        """For each row, within the thread."""
-        return each(lambda word: word != 0, over_rows(operator.or_, self._words))
 
     def drop(self, x: Values) -> Values:
         """Zeroes the entries that dropout does."""
@@ -141,16 +101,6 @@ class Entries:
     def _shaped(self, products: Values, factors: Factors) -> Values:
         s = products if self._c.shape == "plain" else each(operator.mul, products, factors.inner)
         return each(lambda x: hw.approximate("tanh", x), s) if self._c.shape == "softcap" else s
-
-    def _words_with(self, seen: Values) -> Values:
-        seen = each(lambda x, _: x, seen, _fixed(self._c).repeat(2, 0))
-        return array(
-            (hw.clear_unless(word, part) for word, part in zip(self._words.ravel(), _by_word(seen), strict=True)), 2, -1
-        )
-
-    def _filled(self, x: Values, fill: float) -> Values:
-        parts = map(hw.hide_unless, self._words.ravel(), _by_word(x), itertools.repeat(fill))
-        return array(itertools.chain.from_iterable(parts), 2, -1)
 
     def _scoring(self, score: Expr) -> Scope:
         """With the step's bias, and with its tokens as floats.
@@ -166,7 +116,7 @@ class Entries:
         as_float, parts = expr.apply("to_float", index), list(expr.walk([score]))
         if as_float not in parts:
             return at
-        first, fixed = each(Float32, at.given()(index)[:, :1]), _fixed(self._c) // self._c.walked[0].fold * 1.0
+        first, fixed = each(Float32, at.given()(index)[:, :1]), masking.fixed(self._c) // self._c.walked[0].fold * 1.0
         at = at.knowing(as_float, each(operator.add, first, fixed))
         for part in (x for x in parts if x.op == "sub" and as_float in x.args):  # A distance takes one addition too.
             leads = part.args[0] is as_float
@@ -174,40 +124,3 @@ class Entries:
                 start = each(operator.sub, *(first, at.given()(other))[:: 1 if leads else -1])
                 at = at.knowing(part, each(operator.add if leads else operator.sub, start, fixed))
         return at
-
-
-def _fixed(c: Static) -> Values:
-    """The part of each of a thread's columns that comes from the register."""
-    return array((eight + n for eight in range(0, c.config.step, 8) for n in range(2)), 1, -1)
-
-
-def _columns(step: Step, c: Static) -> dict[str, Callable[[], Values]]:
-    """A column is a sum of a thread's part and a register's, whose bits differ. So its token and head are too."""
-    fold, pair = c.walked[0].fold, 2 * (hw.lane() & 3)
-
-    def spread(first: Value, part: Callable[[Value], Value]) -> Values:
-        own = first + part(pair)
-        return array(map(functools.cache(lambda offset: own + offset), map(part, _fixed(c)[0])), 1, -1)
-
-    tokens = {c.graphs.other: lambda: spread(step.token, lambda column: column >> fold.bit_length() - 1)}
-    return tokens | ({"h": lambda: spread(step.head, lambda column: column & fold - 1)} if c.graphs.own_keys else {})
-
-
-def _by_word(x: Values) -> list[Values]:
-    return [row[first : first + 32] for row in x for first in range(0, len(row), 32)]
-
-
-def _within(start: Values, stop: Values, first_token: Value, c: Static) -> Values:
-    tile = c.walked[0]
-
-    def columns_before(token: Value) -> Value:
-        """Of this thread's."""
-        column = most(least(most(token - first_token, 0), tile.tokens) * tile.fold - 2 * (hw.lane() & 3), 0)
-        return 2 * (column >> 3) + least(column & 7, 2)
-
-    def word(start: Value, stop: Value, first: int) -> Value:
-        low, high = (most(x - first, 0) if first else x for x in (start, stop))
-        return hw.bits(low, high - low)
-
-    starts, stops = (each(columns_before, x) for x in (start, stop))
-    return each(word, starts, stops, array(range(0, tile.rows // 4, 32)))

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import Protocol
 
 import cutlass
 from cutlass import Float32, Int32, cute
@@ -18,6 +17,7 @@ from attnhub.backends.cute.kernels import Value, Values
 from attnhub.backends.cute.kernels import hardware as hw
 from attnhub.backends.cute.kernels.flow import Var, array, each, fold, select, times, when
 from attnhub.backends.cute.kernels.graph import LOG2_E
+from attnhub.backends.cute.kernels.masking import Mask
 from attnhub.backends.cute.static import Static
 
 _SLACK = 5.0  # by which a row's max may outgrow its level before the sums are rescaled
@@ -46,17 +46,6 @@ def over_quad(function: Callable[[Value, Value], Value], x: Values) -> Values:
     for distance in (1, 2):
         x = each(lambda own, distance=distance: function(own, cute.arch.shuffle_sync_bfly(own, distance)), x)
     return x
-
-
-class Mask(Protocol):
-    """A step's. See `Entries`."""
-
-    masked: Value
-
-    def hidden(self, s: Values) -> Values: ...
-    def zeroed(self, p: Values) -> Values: ...
-    def sample(self, s: Values) -> Values: ...
-    def may_see(self) -> Values: ...
 
 
 class Softmax:
@@ -106,12 +95,12 @@ class Softmax:
             with when(looks.get() == 0):
                 attempt(True)
         elif self._natural:  # A third copy of a score function would take long to compile.
-            looks.set(select(mask.masked, 1, looks.get()))
+            looks.set(select(mask.needed, 1, looks.get()))
             with when(looks.get() == 0):
                 attempt(False)
         else:
             with when(looks.get() == 0):
-                cutlass.if_generate(mask.masked, lambda: attempt(True), lambda: attempt(False))
+                cutlass.if_generate(mask.needed, lambda: attempt(True), lambda: attempt(False))
         with when(looks.get() != 0):
             s = mask.hidden(scores())
             old, new = self._level.get(), self._highest(s, to_log2)

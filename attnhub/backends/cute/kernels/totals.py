@@ -30,7 +30,7 @@ class Total:
         s, to_log2 = entries.scaled(s, factors)
         attempted = functools.partial(entries.attempted, s, factors, to_log2)
         self._rescale, self._grew = self._softmax.absorb(
-            lambda: entries.scores(s, factors)[0], attempted, entries, to_log2, keep
+            lambda: entries.scores(s, factors)[0], attempted, entries.mask, to_log2, keep
         )
 
     def finish(self, product: Values) -> None:
@@ -53,7 +53,7 @@ class Fp8Total(Total):
 
     def weigh(self, entries: Entries, s: Values, factors: Factors, keep: Callable[[Values], None]) -> None:
         s, to_log2 = entries.scaled(s, factors)
-        self._rescale = self._softmax.absorb_for_fp8(entries.hidden(entries.scores(s, factors)[0]), to_log2, keep)
+        self._rescale = self._softmax.absorb_for_fp8(entries.mask.hidden(entries.scores(s, factors)[0]), to_log2, keep)
 
     def finish(self, product: Values) -> None:
         self.values.set(each(hw.fma, self.values.get(), self._pending.get(), product))

@@ -216,24 +216,25 @@ def _list_steps(
 ) -> TileRange:
     """Lists the run's tiles that may hold a visible entry. Given no room, it says in `list_size` how many they are.
 
-    If they outnumber the list, its last entry starts a tail that takes in every tile up to the last of them, and
-    `full_stop` is drawn back to the first tile of that tail which needs the mask.
+    If they outnumber the list, its last entry starts a tail that takes in every `pitch`th tile up to the last of
+    them, and `full_stop` is drawn back to the first tile of that tail which needs the mask.
     """
     stop_tile = tl.cdiv(run.stop, walk.other.tile)
-    count, tail, last, masked_from = 0, 0, 0, stop_tile
+    count, tail, last, masked_from, pitch = 0, 0, 0, stop_tile, walk.hooks.pitch(data)
     for chunk in range(run.start // walk.other.tile, stop_tile, walk.tiles_at_once):
         tile = chunk + tl.arange(0, walk.tiles_at_once)
-        some, every = _sort(data, sizes, findings, own, tile, tile < stop_tile, walk)
+        in_line = (tile - tl.program_id(0) % sizes.own.tiles) % pitch == 0
+        some, every = _sort(data, sizes, findings, own, tile, in_line & (tile < stop_tile), walk)
         partial = (every == 0) | (tile * walk.other.tile < run.full_start)
         position = count + tl.cumsum(some.to(tl.int32)) - 1
         tl.store(steps + list_start + position, 2 * tile + partial.to(tl.int32), some & (position < list_size))
         count += tl.sum(some.to(tl.int32))
         tail = tl.maximum(tail, tl.max(tl.where(some & (position == list_size - 1), tile, 0)))
         last = tl.maximum(last, tl.max(tl.where(some, tile, 0)))
-        in_tail = position >= list_size - 1
+        in_tail = in_line & (position >= list_size - 1)
         masked_from = tl.minimum(masked_from, tl.min(tl.where(in_tail & partial, tile, stop_tile)))
     full_stop = tl.minimum(run.full_stop, masked_from * walk.other.tile)
-    walked = tl.where(count < list_size, count, list_size + last - tail)
+    walked = tl.where(count < list_size, count, list_size + (last - tail) // pitch)
     return TileRange(
         run.start, run.full_start, full_stop, run.stop, walked, list_start, tl.where(list_size > 0, list_size, count)
     )

@@ -148,7 +148,7 @@ def step_to(step: Block, data: Data, tables: Tables, owned: Owned, walk: tl.cons
     if walk.listed:
         listed = tl.minimum(step, run.list_size - 1)
         entry = tl.load(tables.steps + run.list_start + listed)
-        first = ((entry >> 1) + step - listed) * walk.other.tile
+        first = ((entry >> 1) + (step - listed) * walk.hooks.pitch(data)) * walk.other.tile
         partial = (entry & 1) != 0
     else:
         first = run.start + step * walk.other.tile
