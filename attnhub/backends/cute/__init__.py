@@ -31,16 +31,9 @@ _LEARNED_BIAS = dataclasses.replace(_BACKWARD, features=_TRAINED - {"determinist
 class Cute(Backend):
     name = "cute"
     api_version = 1
+    version = "4"
     capabilities = (_FORWARD, _FP8, _FP8_CACHE, _BACKWARD, _LEARNED_BIAS)
     symbolic_sizes = True
-
-    @functools.cached_property
-    def version(self) -> str:  # type: ignore[override]
-        """With the DSL's, whose distribution is not named as its module is."""
-        try:
-            return f"3+{importlib.metadata.version('nvidia-cutlass-dsl')}"
-        except importlib.metadata.PackageNotFoundError:
-            return "3"
 
     def candidates(self, problem: Problem) -> Sequence[Candidate]:
         from attnhub.backends.cute import configs

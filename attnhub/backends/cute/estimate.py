@@ -54,5 +54,6 @@ def _entry_time(p: Problem, c: Static) -> float:
         plain = max(plain, width * 8e-5 / c.config.rows)
     scored = 7e-5 * reads_each_entry(p.score) * (0.5 if c.graphs.bias is not None else 2.5)
     if has_lists(p):
-        return plain + scored + (5e-4 if c.key_block == 1 else 4e-5 + (1.5e-4 if c.graphs.own_keys else 3e-5) / c.fold)
+        listed = 1.3e-4 + 2e-4 / c.fold if c.graphs.own_keys else 1e-5 + 3e-5 / c.fold
+        return plain + scored + (5e-4 if c.key_block == 1 else listed)
     return (plain + scored + 8e-5 * c.sums_bias) * row_order_cost(p)

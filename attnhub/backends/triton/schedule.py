@@ -117,7 +117,7 @@ def _time_over_lists(p: Problem, tile_q: int) -> float:
     tokens, reach = max(tile_q / p.group, 1), max(p.keys_in_range, 1)
     visited = reach * (1 - math.pow(1 - p.keys_per_query / reach, tokens))
     rows = typical(p.sq * p.hq * (1 if p.layout == "packed" else p.b))
-    entry = 1.3e-3 if p.which == "backward" else max(2.8e-4, 3.2e-5 * (p.d + p.d_v) / tile_q)
+    entry = max(3.3e-4, 3.2e-5 * (p.d + p.d_v) / tile_q) if p.which == "forward" else 1.2e-3 if tile_q < 64 else 2.1e-3
     return rows * visited * entry / p.device.cores
 
 

@@ -31,6 +31,7 @@ class JaxDriver(Driver):
         dtypes = {call.dtype for call in calls}
         dtypes |= {array.dtype for call in calls for array in call.spec_arrays().values()}
         precision = "highest" if "float32" in dtypes else None
+        dtypes |= {call.out_dtype or call.dtype for call in calls}
         # Set for the process, not the thread: callbacks run on threads of their own.
         config: Any = jax.config
         before = config.jax_enable_x64
