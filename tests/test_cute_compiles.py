@@ -18,6 +18,7 @@ from cutlass.cutlass_dsl import CuTeDSL
 
 import attnhub
 from attnhub import Spec, masks, scores
+from attnhub.backends.common.graphs import has_lists
 from attnhub.backends.cute import Cute, configs, launcher
 from attnhub.backends.cute.kernels.graph import kind_of
 from attnhub.backends.cute.kernels.steps import NUMBER
@@ -179,6 +180,11 @@ def test_long_calls_with_short_lists_stay_with_the_fused_kernels(group):
     p = check(Spec(mask=masks.selected(LISTS, 32)), q, k, k, [lists], Context("jax", H100, lse=True))
     for each in (p, for_backward(p, dlse=False)):
         assert choose(each, None).backend.name in ("triton", "cute")
+
+
+def test_a_neighbourhood_off_its_grid_is_not_costed_as_lists():
+    assert not has_lists(described(Spec(mask=masks.neighborhood((20, 20), 2))))
+    assert has_lists(described(Spec(mask=masks.selected(LISTS, 64))))
 
 
 @pytest.fixture

@@ -40,7 +40,9 @@ def row_order_cost(p: Problem) -> float:
 
 def has_lists(p: Problem) -> bool:
     """Each query lists its own blocks of keys, so that the queries of a tile see most of their range between them."""
-    return p.most_keys is not None and p.grid is None
+    if p.most_keys is None or p.grid is not None or p.mask is None:
+        return False
+    return any(part.op == "load" and "i" in part.reads for part in expr.ordered((p.mask,)))
 
 
 def spread_of(p: Problem) -> float:
