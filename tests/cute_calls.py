@@ -123,6 +123,19 @@ CALLS = {
     "dilated": ragged(
         Call(0, 0, group=2, mask=mask("custom", "dilated_both_ways", 300, 4), sinks=sinks(2), loss="both"), 600, 600
     ).but(sq=600, sk=600),
+    "dilated_by_three": Call(
+        591, 591, b=2, hk=2, group=2, mask=mask("custom", "dilated", 400, 3), lengths=(591, 302), loss="both"
+    ),
+    "left_padded": Call(
+        128,
+        128,
+        b=2,
+        hk=2,
+        group=5,
+        d=48,
+        dtype="bfloat16",
+        mask=CAUSAL & mask("key_padding", runs([(0, 97), (1, 31)], [(0, 5), (1, 123)])),
+    ),
     "dilated_with_few_keys": Call(4200, 120, mask=mask("custom", "dilated_both_ways", 4100, 2), layout="bhsd"),
     "image": Call(
         693, 693, b=2, hk=2, group=2, mask=mask("neighborhood", (33, 21), (3, 6)), sinks=sinks(4), loss="both"

@@ -20,6 +20,7 @@ import attnhub
 from attnhub import Spec, masks, scores
 from attnhub.backends.common.graphs import has_lists
 from attnhub.backends.cute import Cute, configs, launcher
+from attnhub.backends.cute.dilation import by_remainder
 from attnhub.backends.cute.kernels.graph import kind_of
 from attnhub.backends.cute.kernels.steps import NUMBER
 from attnhub.backends.cute.schedule import static_for
@@ -28,7 +29,7 @@ from attnhub.dispatch import store
 from attnhub.dispatch.choice import choose
 from attnhub.frameworks.cute import compiler
 from attnhub.frameworks.cute.outline import outline
-from attnhub.plugin import FP8, ArrayInfo, Device, Host, reasons_against
+from attnhub.plugin import FP8, ArrayInfo, Device, Host, key_ranges, reasons_against
 from attnhub.spec.check import Context, check, for_backward
 from attnhub_conformance.drivers import load_driver
 from attnhub_conformance.drivers.base import Form
@@ -114,6 +115,17 @@ def test_strips_see_the_rows_that_the_grid_does_and_keep_the_rest_of_the_mask(ma
             for each, across in zip(tokens, (cut.sq // height, cut.sk // height), strict=True)
         )
         np.testing.assert_array_equal(seen, (abs(y - key_y) <= radius) & (key_y * width + key_x <= y * width + x))
+
+
+@pytest.mark.parametrize(("n", "tokens", "period"), [(3, 300, 3), (4, 300, 4), (6, 300, 6), (3, 301, 1), (12, 300, 1)])
+def test_a_dilated_window_becomes_a_plain_one_over_each_remainder(n, tokens, period):
+    p = problem(b=2, s=tokens, mask=masks.sliding_window(100) & masks.custom(lambda b, h, i, j, n: (i - j) % n == 0, n))
+    cut = by_remainder(p)
+    assert (cut.b, cut.sq, key_ranges(cut.mask).rest is None) == (2 * period, tokens // period, period > 1)
+    i, j = np.arange(cut.sq, dtype=np.int32)[:, None], np.arange(cut.sk, dtype=np.int32)
+    (seen,) = Host(cut, ().__getitem__, cut.b - 1)([cut.mask], {"i": i, "j": j})
+    far = (i - j) * period
+    np.testing.assert_array_equal(seen, (far >= 0) & (far < 100) & (far % n == 0))
 
 
 def test_lengths_and_batch_sizes_are_not_compiled_in():
@@ -203,6 +215,7 @@ def on_an_h100(monkeypatch):
         "mask_by_head",
         "every_hook",
         "dilated",
+        "dilated_by_three",
         "small_pages",
         "fp8_in_pages",
         "few_queries",

@@ -131,6 +131,21 @@ def test_a_right_kernel_is_not_rejected(dtype, sq, sk, scale):
     assert [set(one.times) for one in stored()] == [{"native"}] * 2
 
 
+@pytest.mark.filterwarnings("error")
+def test_gradients_closer_than_the_references_are_not_rejected_where_most_rows_are_hidden(install):
+    spec = Spec(mask=masks.causal() & masks.key_padding(torch.arange(512) >= 508))
+
+    def exact(right, q, k, v, arrays, out, lse, dout, dlse):
+        leaves = [x.float().requires_grad_() for x in (q, k, v)]
+        with torch.enable_grad():
+            found = torch.autograd.grad(attnhub.attention(spec, *leaves, backend="portable"), leaves, dout.float())
+        return *(x.bfloat16() for x in found), None, ()
+
+    install(Toy(faults={("backward", None): exact}))
+    report = attnhub.tune(spec, *qkv(512, hq=8, dtype=torch.bfloat16), backend="toy")
+    assert report.rankings["backward"].wrong == []
+
+
 def test_a_kernels_failure_is_not_hidden(install):
     install(Toy(faults={("forward", None): lambda *_: 1 / 0}))
     with pytest.raises(ZeroDivisionError):

@@ -149,7 +149,7 @@ def _outputs_agree(rig: Rig, tolerance: float, pairs: Pairs) -> Array:
 
 def _gradients_agree(rig: Rig, tolerance: float, pairs: Pairs) -> Array:
     # With one key dq and dk are 0 but for rounding, which goes by the size of dv.
-    floor = 0.02 * _row_sizes(_finite(rig, pairs[2][1])).mean()
+    floor = 0.02 * _typical(_row_sizes(_finite(rig, pairs[2][1])))
     # So is the gradient of a bias that is constant along a row, and there the rounding of many rows adds up.
     terms = math.prod(pairs[0][1].shape)
     floors = [floor] * 3 + [floor * max(terms / max(math.prod(want.shape), 1), 1) ** 0.5 for _, want in pairs[3:]]
@@ -158,10 +158,15 @@ def _gradients_agree(rig: Rig, tolerance: float, pairs: Pairs) -> Array:
 
 
 def _rows_agree(rig: Rig, got: Array, want: Array, tolerance: float, floor: Array) -> Array:
-    """Each row's error is small beside that row and the mean row."""
+    """Each row's error is small beside that row and the typical one."""
     sizes = _row_sizes(_finite(rig, want))
     errors = _row_sizes(_finite(rig, got) - _finite(rig, want))
-    return _same_specials(rig, got, want) & (errors <= tolerance * (sizes + sizes.mean() + floor)).all()
+    return _same_specials(rig, got, want) & (errors <= tolerance * (sizes + _typical(sizes) + floor)).all()
+
+
+def _typical(sizes: Array) -> Array:
+    """Rows that a mask leaves at 0 have no say, since they do not make the others' rounding any smaller."""
+    return sizes.sum() / (sizes > 0).sum().clip(1)
 
 
 def _same_specials(rig: Rig, got: Array, want: Array) -> Array:

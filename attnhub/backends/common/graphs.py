@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Container, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from attnhub.plugin import (
     Expr,
@@ -17,12 +17,26 @@ from attnhub.plugin import (
 )
 
 
-def remainder_tests(mask: Expr | None) -> Iterator[tuple[Expr, Expr, Expr]]:
-    """Each of the mask's conditions that is i % n == j % m, as in a dilated one, and then those two remainders."""
-    for part in expr.conjuncts(expr.TRUE if mask is None else mask):
+class Dilation(NamedTuple):
+    test: Expr  # the mask's condition i % n == j % n
+    remainders: tuple[Expr, Expr]
+    n: int
+
+
+def dilations(p: Problem) -> Iterator[Dilation]:
+    """Those that leave each remainder enough tokens for a tile."""
+    for part in expr.conjuncts(expr.TRUE if p.mask is None else p.mask):
         sides = {arg.args[0]: arg for arg in part.args if part.op == "eq" and arg.op == "mod"}
         if sides.keys() == {expr.i, expr.j}:
-            yield part, sides[expr.i], sides[expr.j]
+            n, m = (_known(side.args[1], p) for side in sides.values())
+            if 1 < n == m <= p.sq // 32:
+                yield Dilation(part, (sides[expr.i], sides[expr.j]), n)
+
+
+def _known(divisor: Expr, p: Problem) -> int:
+    """0 unless it is a positive number."""
+    given = divisor.args[0] if divisor.op == "maximum" and divisor.args[1] is expr.lift(1) else divisor
+    return int(given.value if given.op == "const" else p.numbers[given.value] if given.op == "number" else 0)
 
 
 @functools.lru_cache(maxsize=256)

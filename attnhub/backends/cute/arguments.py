@@ -20,13 +20,14 @@ class Tokens(NamedTuple):
     slot: Any
     token: Any
     head: Any
-    remainder: Any = None  # See `dilation.py`. A slot is then a remainder too, in its low `bits`.
-    bits: Any = None
+    remainder: Any = None  # See `dilation.py`. Each sequence then has `period` slots in a row.
+    period: Any = None
 
     def at(self, slot: Any, token: Any, head: Any) -> Any:
         start = self.address
-        if self.bits is not None:
-            start, slot = start + self.remainder * (slot - (slot >> self.bits << self.bits)), slot >> self.bits
+        if self.period is not None:
+            whole = slot // self.period
+            start, slot = start + self.remainder * (slot - whole * self.period), whole
         return start + self.slot * slot + self.head * head + self.token * token
 
 

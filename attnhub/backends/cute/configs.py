@@ -150,9 +150,8 @@ def _backward(p: Problem, broad: bool) -> list[BackwardConfig]:
         shared = p.sequences.q_start is p.sequences.kv_start
         alone += _CHAINS[1:] if shared and p.sq == p.sk and p.sq * p.group <= 96 * p.b else ()
     else:
-        alone += [_WHOLE] * (p.sk <= 64 and not p.own_residuals) + [_WIDE_WHOLE] * (
-            p.sk <= 128 and max(p.d, p.d_v) > 64
-        )
+        alone += [_WHOLE] * (p.sk <= 64 and not p.own_residuals)  # A crew is faster.
+        alone += [_WIDE_WHOLE] * (p.sk <= 128 and max(p.d, p.d_v) > 64)
         numbered = (p.sq + 63) * p.group <= _MOST_NUMBERED_ROWS
         alone += _CHAINS if (p.sk <= 128 and numbered) or p.sq * p.group <= _MOST_CHAINED_ROWS else ()
         alone += [_crews(p)] * p.own_residuals

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 
-from attnhub.backends.common.graphs import parts_of, remainder_tests, rewritten, without
+from attnhub.backends.common.graphs import dilations, parts_of, rewritten, without
 from attnhub.plugin import Problem, Sequences, expr
 
 
 def by_remainder(p: Problem) -> Problem:
-    """With those as its sequences, where n is a power of two that divides the lengths. q, k and v keep their shapes."""
+    """With those as its sequences, where n divides the lengths. q, k and v keep their shapes."""
     plain = p.layout != "packed" and not p.pages and not p.differentiated
-    for test, first, second in remainder_tests(p.mask) if plain else ():
-        n = first.args[1].value if first.args[1] is second.args[1] and first.args[1].op == "const" else 0
-        if n.bit_count() == 1 and 1 < n <= p.sq // 32 and p.sq % n == p.sk % n == 0 and p.mask is not None:
+    for test, _, n in dilations(p) if plain else ():
+        if p.sq % n == p.sk % n == 0 and p.mask is not None:
             others = without(p.mask, [test])
             return _parted(dataclasses.replace(p, mask=None if others is expr.TRUE else others), n)
     return p

@@ -26,8 +26,8 @@ class Large(NamedTuple):
         dtype = "float16" if self.buffer.dtype == FP8 else self.buffer.dtype
         x, (slots, length, heads) = self.tokens, self.shape
         shape, strides = [tile.width, heads, length, slots], [x.head, x.token, x.slot]
-        if x.bits is not None:
-            shape[3:3], strides[2:2] = [1 << x.bits], [x.remainder]
+        if x.period is not None:
+            shape[3:3], strides[2:2] = [x.period], [x.remainder]
         taken = [tokens or tile.tokens]
         if strips is not None:
             shape[2:3], strides[2:2] = [strips.width, length // strips.width], [Wide(x.token.value * strips.width)]
@@ -90,7 +90,7 @@ class Operands:
         (slot, token, head), n = strides, self._period
         if n == 1:
             return Tokens(buffer, *_in_bytes(strides, buffer))
-        return Tokens(buffer, *_in_bytes((slot, token * n, head, token), buffer))._replace(bits=n.bit_length() - 1)
+        return Tokens(buffer, *_in_bytes((slot, token * n, head, token), buffer))._replace(period=n)
 
 
 def _in_bytes(strides: Sequence[int], buffer: Buffer) -> list[Wide]:

@@ -138,7 +138,7 @@ class Static:
 
     def corner(self, token: Any, slot: Any) -> list[Any]:
         """A copy's coordinates in one of the large arrays, after its column and head."""
-        slots = [slot] if self.period == 1 else [slot & self.period - 1, slot >> self.period.bit_length() - 1]
+        slots = [slot] if self.period == 1 else [slot % self.period, slot // self.period]
         return [token, *slots]
 
     @property

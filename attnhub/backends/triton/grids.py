@@ -12,7 +12,7 @@ import math
 import operator
 from typing import NamedTuple
 
-from attnhub.backends.common.graphs import remainder_tests
+from attnhub.backends.common.graphs import dilations
 from attnhub.plugin import Expr, Problem, expr
 
 _FIELDS = ("size", "blocks", "shift", "stride")  # the run-time numbers of each axis
@@ -105,8 +105,8 @@ def grid_tiles(p: Problem, tile_q: int, tile_k: int, *, own_keys: bool) -> Tiled
         shapes = _best_shapes(p.grid.sizes, p.grid.radius, *tokens[::order])[::order]
         walked = tuple(map(operator.mod, p.grid.radius, shapes[0 if own_keys else 1]))
         shifts = [(0,) * len(walked), walked][::order]
-    elif (period := dilation(p)) is not None:
-        columns, n = period
+    elif (dilation := next(dilations(p), None)) is not None:
+        _, columns, n = dilation
         nodes = [(column.args[0] // column.args[1], column) for column in columns]
         sizes, implied = [(-(-count // n), n) for count in (p.sq, p.sk)], expr.TRUE
         shapes, shifts = [(count, 1) for count in tokens], [(0, 0)] * 2
@@ -125,21 +125,6 @@ def grid_tiles(p: Problem, tile_q: int, tile_k: int, *, own_keys: bool) -> Tiled
     return Tiled(
         GridTiling(blockings[0], blockings[1], implied, exact, p.grid is None), tuple(numbers), (tiles[0], tiles[1])
     )
-
-
-def dilation(p: Problem) -> tuple[list[Expr], int] | None:
-    """The nodes i % n and j % n of a mask that asks for them to be equal, and n, if a column has tokens for a tile."""
-    for _, *columns in remainder_tests(p.mask):
-        n, m = (_known(column.args[1], p) for column in columns)
-        if 1 < n == m <= p.sq // 32:
-            return columns, n
-    return None
-
-
-def _known(divisor: Expr, p: Problem) -> int:
-    """0 unless it is a positive number."""
-    given = divisor.args[0] if divisor.op == "maximum" and divisor.args[1] is expr.lift(1) else divisor
-    return int(given.value if given.op == "const" else p.numbers[given.value] if given.op == "number" else 0)
 
 
 @functools.lru_cache(maxsize=256)
