@@ -29,20 +29,18 @@ class Blocking(NamedTuple):
     def _number(self, field: str, axis: int) -> Expr:
         return expr.node("number", "int", self.first_number + len(_FIELDS) * axis + _FIELDS.index(field))
 
+    def blocks(self, axis: int) -> Expr:
+        return expr.maximum(self._number("blocks", axis), 1)
+
     def _parts(self) -> list[tuple[Expr, Expr]]:
         """Each coordinate, as that of the block's corner and that within the block."""
         block, lane = expr.var(f"{self.side}_base") // math.prod(self.shape), expr.var(f"{self.side}_lane")
         parts = []
         for axis in reversed(range(len(self.shape))):
-            blocks, size = expr.maximum(self._number("blocks", axis), 1), self.shape[axis]
+            blocks, size = self.blocks(axis), self.shape[axis]
             parts.append(((block % blocks if axis else block) * size - self._number("shift", axis), lane % size))
             block, lane = block // blocks, lane // size
         return parts[::-1]
-
-    @property
-    def columns(self) -> Expr:
-        """Of blocks."""
-        return expr.maximum(self._number("blocks", len(self.shape) - 1), 1)
 
     def tokens(self) -> list[Expr]:
         """The token at the block's corner, and each lane's distance from it."""
@@ -75,7 +73,7 @@ class GridTiling(NamedTuple):
     keys: Blocking
     implied: Expr  # conditions of the mask that its others, on the grid, make true
     exact: bool  # every place on the grid is a valid token
-    by_column: bool  # the mask is dilated, and a block sees only those of its own column
+    pitch: Expr  # See `Hooks`. Under a dilated mask, a block sees only those of its own column.
 
     def by_axis(self, mask: Expr) -> list[Expr]:
         """The mask's conditions, joined where they read the same axes."""
@@ -122,9 +120,8 @@ def grid_tiles(p: Problem, tile_q: int, tile_k: int, *, own_keys: bool) -> Tiled
     if max(tiles[0] * tile_q, tiles[1] * tile_k) > 2**30:
         return None
     exact = p.grid is not None and "lengths" not in p.features
-    return Tiled(
-        GridTiling(blockings[0], blockings[1], implied, exact, p.grid is None), tuple(numbers), (tiles[0], tiles[1])
-    )
+    pitch = blockings[1].blocks(1) if p.grid is None else expr.lift(1)
+    return Tiled(GridTiling(blockings[0], blockings[1], implied, exact, pitch), tuple(numbers), (tiles[0], tiles[1]))
 
 
 @functools.lru_cache(maxsize=256)

@@ -156,11 +156,10 @@ class Hooks:
             some, every = some & (expr.var("any_valid") > 0), every & (expr.var("all_valid") > 0)
             self.planes += 2
             parts = self._graphs.grid.by_axis(rest & self._valid(self._other))
-        body, bare, grid = Body(extremes), Body({}), self._graphs.grid
-        pitch = bare.values([grid.keys.columns])[0] if grid is not None and grid.by_column else "1"
+        body, grid = Body(extremes), self._graphs.grid
         return (
             body.function("classify", "data, own, other", _tuple(body.values([some, every])))
-            + bare.function("pitch", "data", pitch)
+            + self._function("pitch", "", expr.lift(1) if grid is None else grid.pitch)
             + self._function("rest", "b, own, other", parts)
             + self._function("own_terms", "b, own", terms[self._own])
             + self._function("other_terms", "b, other", terms[self._other])

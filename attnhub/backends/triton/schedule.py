@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from attnhub.backends.common.graphs import has_lists
 from attnhub.backends.common.jobs import is_decoding, is_ragged
+from attnhub.backends.common.storage import slots_of
 from attnhub.backends.common.widths import costed_width
 from attnhub.plugin import Problem, estimate, key_ranges, typical
 
@@ -116,7 +117,7 @@ def _time_over_lists(p: Problem, tile_q: int) -> float:
     """A tile visits what any of its tokens lists. Its entries cost the mask's time, or with few rows that of L2."""
     tokens, reach = max(tile_q / p.group, 1), max(p.keys_in_range, 1)
     visited = reach * (1 - math.pow(1 - p.keys_per_query / reach, tokens))
-    rows = typical(p.sq * p.hq * (1 if p.layout == "packed" else p.b))
+    rows = typical(p.sq * p.hq * slots_of(p))
     entry = max(3.3e-4, 3.2e-5 * (p.d + p.d_v) / tile_q) if p.which == "forward" else 1.2e-3 if tile_q < 64 else 2.1e-3
     return rows * visited * entry / p.device.cores
 
